@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.coverage import each_table, for_tenant, stored_tables, tables_of, tenants_tables
+from rlj_om.api.description import current_tenant
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError
@@ -39,7 +40,7 @@ def refuse_in_transaction(call: str) -> None:
 
 
 def _migrate(models: tuple[type[Any], ...], drop: bool, dry_run: bool, progress: Progress | None) -> Op[list[str]]:
-    chosen_tenant = tenants.current.get()
+    chosen_tenant = current_tenant()
 
     def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[list[str]]:
         if not (yield from ownership.may_migrate(catalog, table, chosen_tenant, drop)):
@@ -62,7 +63,7 @@ def _note_tenant(catalog: Catalog, table: Table) -> Op[None]:
 
 
 def _check(models: tuple[type[Any], ...], repair: bool, progress: Progress | None) -> Op[list[Problem]]:
-    chosen_tenant = tenants.current.get()
+    chosen_tenant = current_tenant()
 
     def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[list[Problem]]:
         def is_harmless(record: TableRecord, table: Table) -> bool:
@@ -77,7 +78,7 @@ def _check(models: tuple[type[Any], ...], repair: bool, progress: Progress | Non
 def _convert(backend: Backend, models: tuple[type[Any], ...], progress: Progress | None) -> Op[int]:
     if backend not in get_args(Backend):
         raise QueryError(f"convert() takes the backend first, 'search' or 'buckets', not {backend!r}.")
-    chosen_tenant = tenants.current.get()
+    chosen_tenant = current_tenant()
 
     def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[int]:
         yield from ownership.refuse_unless(lambda record, _: record.backend == backend, catalog, table, chosen_tenant)
@@ -108,7 +109,7 @@ def _drop(models: tuple[type[Any], ...], progress: Progress | None) -> Op[None]:
 
 
 def _sweep(models: tuple[type[Any], ...]) -> Op[int]:
-    chosen_tenant = tenants.current.get()
+    chosen_tenant = current_tenant()
 
     def job(catalog: Catalog, table: Table, _: Progress | None) -> Op[int]:
         yield from ownership.refuse_unless(ownership.fills_no_rows, catalog, table, chosen_tenant)

@@ -195,7 +195,7 @@ class _Conversion:
         )
         if indexes_differ or rows_differ or is_half_migrated:
             extra = set(record.rules) - rules or set(record.indexes) - wanted or record.format < FORMAT
-            command = f"rlj_om.migrate({'drop=True' if extra else ''})"
+            command = f"rlj_om.migrate({'drop=True' if extra or differences.with_new_inner_defaults else ''})"
             raise SchemaError(f"{table.name} has a migration to finish. Run {command} first.")
 
     def _refuse_target(self, source: Store, target: Store) -> Op[None]:

@@ -39,6 +39,30 @@ def test_a_name_whose_values_rows_still_hold_is_not_taken(lone):
     assert Old.get(1).size == "large"
 
 
+@pytest.mark.parametrize("name", ["size", "earlier"])
+def test_a_new_field_does_not_read_a_removed_fields_values(lone, name):
+    Base = lone.base()
+    model(Base, earlier=(str, ""))(id=1, earlier="large").save()
+    rlj_om.migrate(model(Base, size=(str, Field("", was="earlier"))))
+    assert "Thing: mark size as removed" in rlj_om.migrate(model(Base), drop=True)
+    New = model(Base, **{name: (str, "new")})
+    for call in (New.find().all, New(id=2).save, lambda: rlj_om.migrate(New, drop=True)):
+        with pytest.raises(SchemaError, match=r"removed.*was='size'"):
+            call()
+    rlj_om.rewrite(model(Base), lambda old: {"id": old["id"]})
+    assert getattr(New.get(1), name) == "new"
+
+
+def test_a_removed_field_can_be_brought_back_or_forgotten_if_no_row_has_it(lone):
+    Base = lone.base()
+    model(Base, size=(str, ""))(id=1, size="large").save()
+    model(Base, size=(str, ""), unused=(str, "old")).get(1)
+    rlj_om.migrate(model(Base), drop=True)
+    New = model(Base, size=(str, Field("", was="size")), unused=(int, 5))
+    assert "Thing: forget the removed field unused" in rlj_om.migrate(New)
+    assert (New.get(1).size, New.get(1).unused, model(Base, size=(str, "")).get(1).size) == ("large", 5, "large")
+
+
 def lines(Base, Order, partitions, order, line, **was):
     def key(name, **options):
         return Field(was=was.get(name), **options)

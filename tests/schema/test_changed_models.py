@@ -185,8 +185,10 @@ def test_a_field_that_a_validator_makes_is_stored_before_it_is_indexed(lone):
 
     rlj_om.migrate(New, drop=True)
     assert New.find(New.city == "Oslo").count() == 1 and rlj_om.check(New) == []
-    with pytest.raises(SchemaError, match="lacks city"):
+    with pytest.raises(SchemaError, match="removed"):
         Old(id=2, town="Bergen").save()
+    with pytest.raises(SchemaError, match="lacks city"):
+        model(Base, town=(str, Field(was="town")))(id=2, town="Bergen").save()
 
 
 def test_a_factory_runs_once_for_each_old_row(place):

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, SchemaError
-from tests.support.maintenance import model
+from tests.support.maintenance import model, record_of
 
 T = TypeVar("T")
 
@@ -219,6 +219,32 @@ def test_a_default_that_was_migrated_outlasts_a_change_of_default(lone, holder):
     version(Base, holder)(id=1, parts=holding(PART)).save()
     rlj_om.migrate(version(Base, holder, weight=(int, 1)))
     assert part_in(version(Base, holder, weight=(int, 2)).get(1).parts).weight == 1
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_so_does_one_that_was_only_read(lone, holder):
+    Base, (_, holding, part_in) = lone.base(), HOLDERS[holder]
+    version(Base, holder)(id=1, parts=holding(PART)).save()
+    version(Base, holder, weight=(int, 1)).get(1)
+    New = version(Base, holder, weight=(int, 2))
+    New(id=2, parts=holding(PART)).save()
+    assert [part_in(parts).weight for (parts,) in New.find().sort_by("id").select(New.parts)] == [1, 2]
+
+
+@pytest.mark.parametrize("job", ["update", "migrate", "rewrite"])
+def test_the_first_default_is_the_one_that_is_stored(lone, job):
+    Base = lone.base()
+    version(Base, "dict")(id=1, parts={"k": PART}).save()
+    version(Base, "dict", weight=(int, 1)).get(1)
+    New = version(Base, "dict", weight=(int, 2))
+    if job == "update":
+        New.get(1).update(hits=1)
+    elif job == "rewrite":
+        rlj_om.rewrite(New, lambda row: row)
+    assert New.get(1).parts["k"].weight == 1
+    rlj_om.migrate(New, drop=True)
+    assert dict(record_of(lone, New)["fields"][-1]["inner_defaults"]) == {"Part.weight": "2"}
+    assert New.get(1).parts["k"].weight == 1 and rlj_om.migrate(New, drop=True) == rlj_om.check(New) == []
 
 
 @pytest.mark.parametrize(

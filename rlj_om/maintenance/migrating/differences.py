@@ -20,9 +20,12 @@ from rlj_om.schema.evolution.fit import (
     Fields,
     IndexOrRule,
     SchemaComparison,
+    as_used_by,
+    in_format,
     matches_fields,
     misses_older_rows,
     reads_field,
+    replaced_inner_defaults,
     same_default,
 )
 from rlj_om.schema.evolution.stored_fields import DeclaredField, conversion, widens
@@ -139,6 +142,20 @@ class Differences:
             or any(reads_field(item, stored) for item in self.new_items_without_default)
         ]
 
+    @cached_property
+    def with_new_inner_defaults(self) -> list[DeclaredField]:
+        """Return the fields in whose dicts and unions the old defaults are to be stored, so that new ones can apply.
+
+        That waits until no older program can leave a value out. A feed's old entries rely on the old defaults for good.
+        """
+        pairs = self.comparison.field_pairs if self.drop and not self.record.feed else []
+        return [field for field, stored in pairs if replaced_inner_defaults(field, stored)]
+
+    @cached_property
+    def newly_removed(self) -> list[StoredField]:
+        """Return the fields that are to be marked as removed, so that no later field reads their values."""
+        return [stored for stored in self.comparison.removed if self.drop and not stored.is_removed]
+
     def _wanted(self, declared: tuple[IndexOrRule, ...], recorded: tuple[IndexOrRule, ...]) -> tuple[IndexOrRule, ...]:
         """Return the indexes or constraints that the table should have.
 
@@ -192,6 +209,7 @@ class Differences:
             self.converted
             or self.comparison.renamed
             or self.unfilled
+            or self.with_new_inner_defaults
             or self.comparison.narrowed
             or self.record.row_pass_id
         )
@@ -258,6 +276,9 @@ class Differences:
                     "default": self.comparison.declared[field.names].default,
                     "was_retyped_by_rewrite": True,
                 }
+            declared = self.comparison.declared.get(field.names)
+            if declared and declared in self.with_new_inner_defaults:
+                changes["inner_defaults"] = declared.inner_defaults
             fields.append(replace(field, derived=field.derived or field.names in derived, **changes))
         return tuple(fields)
 
@@ -280,10 +301,13 @@ class Differences:
                 stored = stored if self.keeps_format else replace(stored, required=self._requirement(field, stored))
                 if stored.domain and not domains.narrows(stored.domain, field.domain):
                     stored = _with_domain(field, stored)
+                stored = as_used_by(field, stored)
             elif self.drop and stored in self.comparison.required_but_lacked:
-                stored = replace(stored, required="", sparse=True)
+                stored = replace(stored, required="", sparse=True, is_removed=True)
+            elif stored in self.newly_removed:
+                stored = replace(stored, is_removed=True)
             fields.append(stored)
-        return tuple(fields)
+        return in_format(tuple(fields), self.record.format)
 
     def _requirement(self, field: DeclaredField, stored: StoredField) -> Literal["", "declared", "enforced"]:
         """Return how strictly the record should require a field.
@@ -337,6 +361,8 @@ class Differences:
         steps += [
             f"stop requiring {stored}" for stored in (*optional, *comparison.required_but_lacked) if record.fields
         ]
+        steps += [f"store the earlier defaults in each {field}" for field in self.with_new_inner_defaults]
+        steps += [f"mark {stored} as removed" for stored in self.newly_removed]
         steps += [
             f"add the {index}" for index in without(self.indexes, without(record.indexes, record.indexes_being_built))
         ]

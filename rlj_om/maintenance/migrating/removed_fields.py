@@ -40,7 +40,7 @@ def _held_by_no_row(store: Store, fields: Sequence[StoredField]) -> Op[list[Stor
 
 
 def displaced(store: Store, table: Table) -> Op[list[StoredField]]:
-    """Return the fields that no row holds, and whose names the model gives to other fields with `was`."""
+    """Return the fields that no row holds, and whose names the model gives to other fields."""
     return _held_by_no_row(store, SchemaComparison(table, store.record).displaced if store.record.fields else [])
 
 

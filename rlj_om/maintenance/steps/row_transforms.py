@@ -155,7 +155,7 @@ class RowRewriter(RowUpgrader):
         if not doc.data:
             raise SchemaError(f"{self.table.name} {key} is not a JSON object. Replace or delete it.")
         data = give_defaults(fields_in(doc), self._defaults)
-        self.codec.rename(self._decode(data))
+        self.codec.give_inner_defaults(self.codec.rename(self._decode(data)))
         try:
             result = self.function(data)
         except Exception as error:

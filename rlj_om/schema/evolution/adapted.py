@@ -9,7 +9,7 @@ from typing import Any
 from rlj_om.errors import SchemaError
 from rlj_om.schema.documents.codec import Codec, UnreadableDocument
 from rlj_om.schema.documents.unknown import with_unknown
-from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.fit import SchemaComparison, replaced_inner_defaults
 from rlj_om.schema.evolution.stored_fields import Convert, DeclaredField, conversion, decoder, lacks_field, objects_at
 from rlj_om.schema.records import document, domains, inner_models
 from rlj_om.schema.records.document import Doc, DocumentForm, join_page, texts_of
@@ -119,6 +119,8 @@ class AdaptedCodec(Codec):
         self._with_inner_factories: dict[
             _FieldEdit, FieldType
         ] = {}  # the models in their dicts or unions have factories
+        # The models in their dicts or unions have other defaults than the table's, which are given here.
+        self._with_inner_defaults: dict[_FieldEdit, tuple[FieldType, dict[str, str]]] = {}
         pairs = {
             _edit_for(field, stored, filling, stored.may_lack): (field, stored)
             for field, stored in comparison.field_pairs
@@ -133,7 +135,10 @@ class AdaptedCodec(Codec):
                 self._none_to_default.append(edit)
             if _may_lack_inner_values(field, stored):
                 self._with_inner_factories[edit] = field.annotated
-        self.adapts = bool(self._edits or self._renames or self._none_to_default or self._with_inner_factories)
+            if defaults := replaced_inner_defaults(field, stored):
+                self._with_inner_defaults[edit] = field.annotated, defaults
+        self._edits_inner_models = bool(self._with_inner_factories or self._with_inner_defaults)
+        self.adapts = bool(self._edits or self._renames or self._none_to_default or self._edits_inner_models)
 
         # The fields that rows may be stored without a value for, each with the model's top-level name for it.
         left_to_factories = [edit for edit in self._edits if edit.must_be_stored and edit.has_factory]
@@ -236,6 +241,14 @@ class AdaptedCodec(Codec):
                         changed = True
         return changed
 
+    def give_inner_defaults(self, data: Data) -> bool:
+        """Give the models in dicts and unions the table's defaults, in place. Return whether anything changed."""
+        changed = False
+        for edit, (declared, defaults) in self._with_inner_defaults.items():
+            for holder in objects_at(data, edit.parent):
+                changed |= inner_models.give_defaults(holder.get(edit.name), declared, defaults)
+        return changed
+
     def _require_inner_values(self, data: Data, text: bytes) -> None:
         """Raise MissingGeneratedValue if a model in a dict or a union lacks a value that a factory would make."""
         for edit, declared in self._with_inner_factories.items():
@@ -248,13 +261,14 @@ class AdaptedCodec(Codec):
         """Return a stored document with the model's names and types, and the table's defaults."""
         is_written_by_us = document.OURS_MARK in text
         edits = self._edits if is_written_by_us else [*self.foreign_row_edits, *self._edits]
-        if not (edits or self._renames or self._with_inner_factories):
+        if not (edits or self._renames or self._edits_inner_models):
             return text
         try:
             data = document.exact_values(text)
         except ValueError:  # parsing it will report the damage
             return text
         changed = self._apply_edits(self.rename(data), text, edits)
+        changed |= self.give_inner_defaults(data)
         if not self._is_filling:
             self._require_inner_values(data, text)
         return document.dumps(data) if changed or self._renames else text
@@ -301,6 +315,7 @@ class AdaptedCodec(Codec):
             *self._renames,
             *self._none_to_default,
             *self._with_inner_factories,
+            *self._with_inner_defaults,
             *self.foreign_row_edits,
         )
         edited_fields = {edit.parent[0] if edit.parent else edit.name for edit in edits}

@@ -40,6 +40,7 @@ def _as_stored_field(field: DeclaredField, names: Names, sparse: bool) -> Stored
         sparse=sparse,
         custom=field.custom,
         domain=field.domain,
+        inner_defaults=field.inner_defaults,
     )
 
 
@@ -87,6 +88,32 @@ def same_default(field: DeclaredField, stored: StoredField) -> bool:
         with suppress(InvalidOperation):
             return len({Decimal(default.strip('"')) for default in defaults}) == 1
     return bool(field.default) and field.default == stored.default
+
+
+def replaced_inner_defaults(field: DeclaredField, stored: StoredField) -> dict[str, str]:
+    """Return the recorded defaults, by `Class.field`, for which the models in a dict or a union now have others."""
+    replaced = dict(set(stored.inner_defaults) - set(field.inner_defaults))
+    optional = domains.optional_inner_fields(field.annotated) if replaced else ()
+    return {name: default for name, default in replaced.items() if name in optional}
+
+
+def as_used_by(field: DeclaredField, stored: StoredField) -> StoredField:
+    """Return a stored field with what the record must learn from any model that uses it, even to read."""
+    inner_defaults = dict(field.inner_defaults) | dict(stored.inner_defaults)  # the first stays
+    is_removed = stored.is_removed and not _claims_values_of(field, stored)
+    return replace(stored, inner_defaults=tuple(sorted(inner_defaults.items())), is_removed=is_removed)
+
+
+def _claims_values_of(field: DeclaredField, stored: StoredField) -> bool:
+    """Tell whether the model's field says, with `was`, that it is the stored one."""
+    return (field.names[-1] if field.is_brought_back else field.was) == stored.names[-1]
+
+
+def in_format(fields: Fields, format_number: int) -> Fields:
+    """Return the fields without the members that a record of this format cannot have."""
+    if format_number == FORMAT:
+        return fields
+    return tuple(replace(stored, domain=None, inner_defaults=(), is_removed=False) for stored in fields)
 
 
 def matches_fields(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:
@@ -153,12 +180,13 @@ class SchemaComparison:
         self.record = record
         self.recorded = record.fields or initial_fields(table, has_rows=True, indexes=record.indexes)
         self.field_pairs: list[tuple[DeclaredField, StoredField]] = []  # each field of the model, and its stored form
-        self.displaced: list[StoredField] = []  # fields that the model has removed, and whose names it gives to others
+        self.displaced: list[StoredField] = []  # removed fields whose names the model gives to others
         declared = declared_fields(table)
         self._model_names = {field.names for field in declared}
         self._stored_names: dict[Names, Names] = {(): ()}  # by the model's names
         self._by_names = {field.names: field for field in self.recorded}
         self._ambiguous_field: DeclaredField | None = None  # one that could be either of two recorded fields
+        self._reusing_field: DeclaredField | None = None  # one with the name of a removed field
 
         added: dict[Names, StoredField] = {}
         for field in declared:
@@ -169,6 +197,9 @@ class SchemaComparison:
             if stored is None:  # an embedded model that is new itself has had all its fields from the start
                 stored = _as_stored_field(field, (*parent, field.names[-1]), sparse=parent not in added)
                 added[stored.names] = stored
+            if stored.is_removed and not _claims_values_of(field, stored):
+                self._reusing_field = field
+                self.displaced.append(stored)
             self._stored_names[field.names] = stored.names
             self.field_pairs.append((field, stored))
         self.fields = (*self.recorded, *added.values())
@@ -317,9 +348,9 @@ class SchemaComparison:
     def fields_to_record(self, writing: bool) -> Fields:
         """Return the fields as the record must list them before this model reads, or writes."""
         fields = tuple(map(self._after_writes, self.fields)) if writing else self.fields
-        if self.record.format == FORMAT:
-            return fields
-        return tuple(replace(stored, domain=None) for stored in fields)  # older formats have no domains
+        declared = self.declared
+        used = [as_used_by(declared[stored.names], stored) if stored.names in declared else stored for stored in fields]
+        return in_format(tuple(used), self.record.format)
 
     def _after_writes(self, stored: StoredField) -> StoredField:
         """Describe a stored field as it will be once this model has written rows."""
@@ -358,6 +389,14 @@ class SchemaComparison:
 
     def name_refusal(self) -> str | None:
         """Return the message for a field that could be either of two in the table, or None if there is none."""
+        if field := self._reusing_field:
+            return (
+                f"{self.table.name}.{field} has the name of a field that migrate(drop=True) removed, and rows of the "
+                f"table at {self.record.prefix}* may still hold its values. For a new field, take them out with "
+                "rlj_om.rewrite() and a model that lacks it, or run rlj_om.migrate() if no row has one. To have them "
+                f"back, declare Field(was={self._stored_names[field.names][-1]!r}). Update this program if its models "
+                "are the older ones."
+            )
         if not self._ambiguous_field:
             return None
         return (

@@ -19,7 +19,7 @@ from rlj_om.errors import SchemaError
 from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.defaults import constant_default
 from rlj_om.schema.records.document import Doc, dumps
-from rlj_om.schema.records.domains import domain_of, undescribed_models
+from rlj_om.schema.records.domains import domain_of, inner_defaults, undescribed_models
 from rlj_om.schema.records.fields import type_of
 from rlj_om.schema.records.inner_classes import fields_of
 from rlj_om.schema.records.options import is_stored, options_of
@@ -42,9 +42,11 @@ class DeclaredField:
     custom: bool  # a serializer of the user's decides its stored form
     computed: bool  # validators may give it a value in a row that lacks it
     was: str | None
+    is_brought_back: bool  # its `was` is its own name, which claims the values of a removed field
     aliases: tuple[str, ...]
     domain: Domain
     annotated: FieldType
+    inner_defaults: tuple[tuple[str, str], ...]  # as a StoredField has them
 
     @property
     def has_default_factory(self) -> bool:
@@ -86,10 +88,12 @@ def declared_fields(table: Table) -> list[DeclaredField]:
                 required=is_key or info.is_required(),
                 custom=column.reshaped,
                 computed=has_hooks[parent] or bool(info.validate_default),
-                was=column.options.was,
+                was=None if column.options.was == name else column.options.was,
+                is_brought_back=column.options.was == name,
                 aliases=aliases_of(info),
                 domain=domain_of(info, annotated),
                 annotated=annotated,
+                inner_defaults=inner_defaults(annotated),
             )
         )
     return fields

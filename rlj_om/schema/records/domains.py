@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from rlj_om.schema.records.document import dumps, is_serializable
 from rlj_om.schema.records.inner_classes import fields_of, has_fields, is_named_tuple
-from rlj_om.schema.records.inner_models import models_within
+from rlj_om.schema.records.inner_models import constant_defaults, models_within
 from rlj_om.schema.records.record import Domain
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.types import FieldType
@@ -40,6 +40,18 @@ def domain_of(info: FieldInfo, declared: FieldType) -> Domain:
 def undescribed_models(declared: FieldType) -> list[type]:
     """List the models in a field whose own fields have no entries in the record, as those in a dict or a union."""
     return [] if has_fields((declared.element or declared).model) else models_within(declared)
+
+
+def inner_defaults(declared: FieldType) -> tuple[tuple[str, str], ...]:
+    """Pair `Class.field` with its constant default, as JSON, for each such field of the models in a dict or a union."""
+    models = sorted(undescribed_models(declared), key=lambda model: (model.__module__, model.__qualname__))
+    defaults = {f"{m.__name__}.{name}": default for m in models for name, default in constant_defaults(m).items()}
+    return tuple(sorted(defaults.items()))
+
+
+def optional_inner_fields(declared: FieldType) -> set[str]:
+    """Name, as `Class.field`, the fields with any kind of default among those of the models in a dict or a union."""
+    return {name for name, is_required in _undescribed_fields(declared).items() if not is_required}
 
 
 def _undescribed_fields(declared: FieldType) -> dict[str, bool]:

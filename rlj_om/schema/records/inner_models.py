@@ -7,29 +7,42 @@ from collections.abc import Iterator
 from typing import Any
 
 from pydantic import RootModel
+from pydantic.fields import FieldInfo
 
 from rlj_om.compat import core_schemas
 from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.defaults import constant_default
-from rlj_om.schema.records.document import dumps
+from rlj_om.schema.records.document import dumps, loads
 from rlj_om.schema.records.inner_classes import field_types, field_types_as, fields_of, has_fields, is_named_tuple
 from rlj_om.schema.records.options import is_stored, options_of
 from rlj_om.schema.records.record import Data
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.types import FieldType, describe, one_of
 
+Place = tuple[str | int, ...]  # the keys and positions that lead into a stored value
+
+
+def _always_stored(model: type) -> dict[str, FieldInfo]:
+    """Return the fields that a stored object lacks only if another version of its model wrote it."""
+    if hasattr(model, "__pydantic_decorators__") and core_schemas.has_model_serializer(model):
+        return {}  # it may leave any of them out
+    return {
+        name: info
+        for name, info in fields_of(model).items()
+        if is_stored(info) and not (info.exclude_if or options_of(info).primary_key)
+    }
+
 
 @cached_on_owner()
 def made_by_factories(model: type) -> tuple[str, ...]:
     """Name the stored fields whose defaults are made anew each time."""
-    if hasattr(model, "__pydantic_decorators__") and core_schemas.has_model_serializer(model):
-        return ()  # it may leave any of them out
-    names = []
-    for name, info in fields_of(model).items():
-        is_always_stored = is_stored(info) and not (info.exclude_if or options_of(info).primary_key)
-        if is_always_stored and info.default_factory and not constant_default(info):
-            names.append(name)
-    return tuple(names)
+    fields = _always_stored(model)
+    return tuple(name for name, info in fields.items() if info.default_factory and not constant_default(info))
+
+
+def constant_defaults(model: type) -> dict[str, str]:
+    """Return, as JSON, the default of each stored field that has one which is always the same."""
+    return {name: default for name, info in _always_stored(model).items() if (default := constant_default(info))}
 
 
 def _stored_forms(declared: FieldType) -> list[FieldType]:
@@ -114,16 +127,34 @@ def member_types(value: Any, declared: FieldType) -> dict[str, FieldType]:
     return {name: kind for name, kind in types.items() if isinstance(value.get(name), dict | list)}
 
 
-def missing_factory_values(value: Any, declared: FieldType) -> Iterator[tuple[str | int, ...]]:
-    """Yield the place, as keys and positions, of each value that is missing and that a factory would make."""
+def _stored_models(value: Any, declared: FieldType, place: Place = ()) -> Iterator[tuple[Place, Data, type]]:
+    """Yield each object in a stored value that is a model, with its place and its class."""
     parts: list[tuple[str | int, FieldType]] = list(member_types(value, declared).items())
     if isinstance(value, list) and (item := item_type(declared)):
         parts = [(position, item) for position in range(len(value))]
-    model = model_of(value, declared)
-    if model:
-        yield from ((name,) for name in made_by_factories(model) if name not in value)
+    if model := model_of(value, declared):
+        yield place, value, model
     for step, kind in parts:
-        yield from ((step, *place) for place in missing_factory_values(value[step], kind))
+        yield from _stored_models(value[step], kind, (*place, step))
+
+
+def missing_factory_values(value: Any, declared: FieldType) -> Iterator[Place]:
+    """Yield the place of each value that is missing and that a factory would make."""
+    for place, stored, model in _stored_models(value, declared):
+        yield from ((*place, name) for name in made_by_factories(model) if name not in stored)
+
+
+def give_defaults(value: Any, declared: FieldType, defaults: dict[str, str]) -> bool:
+    """Give the models in a stored value, in place, those of these defaults that they lack. Return whether any did.
+
+    `defaults` has JSON by `Class.field`.
+    """
+    has_given = False
+    for _, stored, model in _stored_models(value, declared):
+        for name in fields_of(model):
+            if name not in stored and (default := defaults.get(f"{model.__name__}.{name}")):
+                stored[name], has_given = loads(default), True
+    return has_given
 
 
 def copy_factory_values(value: Any, source: Any, declared: FieldType) -> None:
