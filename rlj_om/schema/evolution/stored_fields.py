@@ -5,7 +5,7 @@ A type is a kind's name, `object` for an embedded model, or `list[...]` of one o
 
 import base64
 import ipaddress
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, time
 from typing import Any
@@ -18,7 +18,6 @@ from rlj_om.compat import core_schemas
 from rlj_om.errors import SchemaError
 from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.defaults import constant_default
-from rlj_om.schema.records.document import Doc, dumps
 from rlj_om.schema.records.domains import domain_of, inner_defaults, undescribed_models
 from rlj_om.schema.records.fields import type_of
 from rlj_om.schema.records.inner_classes import fields_of
@@ -199,20 +198,6 @@ def objects_at(data: Data, parent: Names) -> list[Data]:
         return [data]
     found = follow_leniently(data, [step for name in parent for step in (name, EACH)], lone=True)
     return [item for item in found if isinstance(item, dict)]
-
-
-def with_current_names(doc: Doc, fields: Sequence[StoredField]) -> Doc:
-    """Return the document with each value that it has only under a field's earlier name moved to the current one."""
-    data, is_changed = Doc(doc.text).data, False  # parsed anew, since the document's own values must stay as they are
-    names_in_use = {field.names for field in fields}
-    renamed = [field for field in fields if field.was]
-    for field in sorted(renamed, key=lambda field: len(field.names)):  # an embedded model comes before its fields
-        parent, name = field.names[:-1], field.names[-1]
-        for holder in objects_at(data, parent):
-            for earlier in reversed(field.was):
-                if name not in holder and earlier in holder and (*parent, earlier) not in names_in_use:
-                    holder[name], is_changed = holder.pop(earlier), True
-    return Doc(dumps(data)) if is_changed else doc
 
 
 def lacks_field(data: Data, field: StoredField) -> bool:
