@@ -23,21 +23,25 @@ SHAPES = {  # the type of an indexed field, and its value in each row
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_estimate_follows_the_rows(plain_db, shape):
-    annotation, value_of = SHAPES[shape]
-    Row = model(plain_db, plain_db.base(), meta={"cache": Cache()}, value=(annotation, Field(index=True)))
-    Row.add([Row(id=n, value=value_of(n)) for n in range(ROWS)])
-    Row.get(0)  # so that only the copy is new when it is measured
+def memory_of_a_new_copy(Row):
     for each in list(mirror._mirrors.values()):
         each.clear()
     tracemalloc.start()
     try:
         Row.get(0)
         gc.collect()
-        used = tracemalloc.get_traced_memory()[0]
+        return tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_estimate_follows_the_rows(plain_db, shape):
+    annotation, value_of = SHAPES[shape]
+    Row = model(plain_db, plain_db.base(), meta={"cache": Cache()}, value=(annotation, Field(index=True)))
+    Row.add([Row(id=n, value=value_of(n)) for n in range(ROWS)])
+    Row.get(0)  # so that only the copy is new when it is measured
+    used = min(memory_of_a_new_copy(Row) for _ in range(2))  # one of Python's own tables may grow during a load
     assert 0.75 < sum(shard.size for shard in copy_of(Row).shards) / used < 1.6
 
     Row.find().delete()

@@ -100,7 +100,8 @@ def test_status_tells_what_is_there_and_changes_nothing(lone):
 
 
 def test_the_estimate_of_memory_is_near_what_the_rows_take_on_search(database):
-    db = database("modules")
+    # An option gives it a server that no test has used, whose modules have nothing left to free or to grow.
+    db = database("modules", "--latency-tracking", "no")
     Member = model(db.base(), email=(str, Field(unique=True)), team=(int, Field(index=True)))
     members = [Member(id=n, email=f"member{n * 7919}@example.com", team=n % 50) for n in range(8000)]
 
