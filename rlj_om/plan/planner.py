@@ -54,6 +54,7 @@ from rlj_om.plan.plans import (
     VectorSearchPlan,
 )
 from rlj_om.plan.restrictions import restrictions
+from rlj_om.plan.screens import screening_tests
 from rlj_om.plan.seeks import WantedMatches, join_comparisons
 from rlj_om.plan.sieves import add_sieves
 from rlj_om.plan.steps import GroupStep, IncludeStep, JoinStep, ProjectStep, SortStep, Step
@@ -401,6 +402,8 @@ def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: b
     builder.join_all([table for table in graph.tables if table.source is not first], conditions, wanted)
     if not (start.exit or graph.nearest):
         add_sieves(root, builder.steps, conditions)
+    if not graph.nearest:
+        root.screening_tests = screening_tests(root)
     may_drop_rows = builder.filtered or bool(builder.steps)
     ordered_by: Sequence[Term] = builder.merged_by
     if wanted and is_ordered:

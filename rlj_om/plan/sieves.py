@@ -12,6 +12,7 @@ from rlj_om.backends.lookups import FieldTest, FieldTests, Part
 from rlj_om.expr import full_text
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Not, Predicate, Term
+from rlj_om.plan.access import ALL
 from rlj_om.plan.pipeline import is_lookup_key, is_within_reach
 from rlj_om.plan.restrictions import RANGES, Restriction, restrictions
 from rlj_om.plan.steps import JoinStep, ReadStep, SemiJoinStep, Sieve, SieveLink, Step
@@ -42,10 +43,17 @@ def add_sieves(root: ReadStep, steps: Sequence[Step], conditions: Sequence[Predi
 
 
 def _is_better_filtered_first(root: ReadStep, link: SieveLink) -> bool:
-    """Tell whether each key may cost a RediSearch query or term, which is several rows' work, before a filter."""
+    """Tell whether the root has a filter, and on `search` each key would cost as much to test as its row to read.
+
+    A RediSearch query or term is several rows' work, and a seek in a sorted set is about one row's in a scan.
+    """
     part = link.part
-    is_query_for_each_key = part["op"] == "match" and "in_set" not in part and (link.needs_any_row or not part["text"])
-    return is_query_for_each_key and any(condition not in root.access.serves for condition in root.conditions)
+    is_costly = root.access.rank == ALL if "in_set" in part else link.needs_any_row or not part["text"]
+    return (
+        part["op"] == "match"
+        and is_costly
+        and any(condition not in root.access.serves for condition in root.conditions)
+    )
 
 
 def _links(root: ReadStep, steps: Sequence[Step]) -> list[SieveLink] | None:
@@ -85,7 +93,7 @@ def _link(step: JoinStep, by: Column, is_last: bool) -> SieveLink | None:
     return SieveLink(step, {**part, "text": by.kind is kinds.TEXT}, by.names[0], tests, needs_any_row)
 
 
-def _is_exact_in_lua(value: Any, column: Column) -> bool:
+def is_exact_in_lua(value: Any, column: Column) -> bool:
     """Tell whether a constant reaches the script unchanged, and has the type of the column's values."""
     is_exact = value.isprintable() if isinstance(value, str) else isinstance(value, int) and abs(value) < 2**53
     return is_exact and value.__class__ is _TYPES[column.kind]
@@ -96,7 +104,7 @@ def tests_for_script(link: SieveLink, params: Params) -> list[dict[str, Any]] | 
     tests = []
     for test in link.tests:
         values = [] if test.number < 0 else list(params[test.number]) if test.op == "in" else [params[test.number]]
-        if len(values) > _MOST_VALUES or not all(_is_exact_in_lua(value, test.column) for value in values):
+        if len(values) > _MOST_VALUES or not all(is_exact_in_lua(value, test.column) for value in values):
             return None
         tests.append(
             {"field": test.column.names[0], "operator": "==" if test.op == "in" else test.op, "values": values}

@@ -51,6 +51,7 @@ class ReadStep(Step):
     summary: Summary | None = None  # groups of its rows will do for the query, where the indexes can give them
     prefetches: list[Prefetch] = field(default_factory=list)  # joins that the server can run from these rows
     sieves: list[Sieve] = field(default_factory=list)  # conditions that the server can test on these rows' keys
+    screening_tests: Sequence[Restriction] = ()  # the server may drop the rows that meet none of these
     # For a plan's root: what the last run expected the whole plan to cost for each of these rows. It is only a hint.
     cost_per_row: float = 1
 

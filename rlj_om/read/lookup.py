@@ -23,6 +23,7 @@ from rlj_om.backends.sorted_sets.spans import OrderedLookup
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.costs import SIFTED_KEY_COST
+from rlj_om.plan.screens import screen_for_script
 from rlj_om.plan.sieves import part_for_script, tests_for_script
 from rlj_om.plan.steps import JoinStep, ReadStep, Step
 from rlj_om.read.allowance import Allowance
@@ -150,6 +151,9 @@ class LookupReader:
         program = ReadProgram(number, sent, task.most, [join for join, _, _ in task.joins])
         if self.snapshot.watched:  # it must know of each lookup and row that the answer rests on
             return program
+        # A short lookup would gain nothing, and an allowance or an early stop goes by the rows that come.
+        if fetch.screening_tests and not (is_first_page or self.allowance or task.ordered):
+            program.screen = screen_for_script(fetch.screening_tests, self.params)
         if fetch.sieves:
             program.sieves = self._sieves(fetch, task.shard)
         elif self.frontier and is_first_page and not (task.parts or task.ordered or isinstance(fetch, JoinStep)):

@@ -41,6 +41,14 @@ class KeySieve(Struct):
     negated: bool
 
 
+class Screen(Struct):
+    """The values that one field must have for a row to be worth sending; see read/screen.lua."""
+
+    field: str
+    values: list[str]  # as JSON
+    is_text: bool
+
+
 class Recursion(Struct):
     """A join of a table with itself, which the script repeats from the rows that it has just read."""
 
@@ -65,6 +73,7 @@ class ReadProgram(Struct, omit_defaults=True):
     sieves: list[KeySieve] | None = None
     most_sifted: int | None = None  # keys that the sieves test for one page
     recursion: Recursion | None = None
+    screen: Screen | None = None
 
 
 class Measurement(Struct, omit_defaults=True):

@@ -85,7 +85,7 @@ class Codec:
         return core_schemas.storage_serializer(self.model, is_stored, self._reading_relations).to_python
 
     @cached_property
-    def _simple_fields(self) -> set[str]:
+    def simple_fields(self) -> set[str]:
         """Name the stored fields that no validator can change."""
         return core_schemas.simple_fields(self.model) - self._excluded
 
@@ -184,7 +184,7 @@ class Codec:
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
         """Return a parser of pages whose rows need only have these attributes. It is quicker than building models."""
-        if not names <= self._simple_fields:
+        if not names <= self.simple_fields:
             return lambda page: self.parse(page, form)
         fields = {}
         for name in sorted(names):
@@ -256,7 +256,7 @@ class Codec:
 
     def exact_documents(self, read: Sequence[Any]) -> list[bytes]:
         """Return the exact documents of models that are as they were read. Prove them only if user code had a part."""
-        if self.open or not self._simple_fields >= self.names:
+        if self.open or not self.simple_fields >= self.names:
             return [doc.text for doc in self.encode(read, "exact")]
         return list(map(dumps, self._dump(read, warnings=False)))
 

@@ -319,7 +319,7 @@ class AdaptedCodec(Codec):
             *self.foreign_row_edits,
         )
         edited_fields = {edit.parent[0] if edit.parent else edit.name for edit in edits}
-        if names <= self._simple_fields and names.isdisjoint(edited_fields):
+        if names <= self.simple_fields and names.isdisjoint(edited_fields):
             return parse
         return lambda page: parse(self._adapted_page(page))
 

@@ -1,6 +1,6 @@
 -- Runs a lookup and collects its rows into a page, within the script's budget of work.
--- A page is {docs, most, sifting}: the documents so far, how many rows it may take, and perhaps a means to drop rows by
--- their keys before they are fetched, which read/sieve.lua makes.
+-- A page is {docs, most, sifting, fetch}: the documents so far, how many rows it may take, perhaps a means to drop rows
+-- by their keys before they are fetched, which read/sieve.lua makes, and perhaps a function in place of `fetch_rows`.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
 --
@@ -56,7 +56,7 @@ local function fetch_into_page(shard, page, keys, first, last, named)
     end
   end
   if first <= last then
-    add_to_page(shard, page, fetch_rows(shard, keys, first, last, named))
+    add_to_page(shard, page, (page.fetch or fetch_rows)(shard, keys, first, last, named))
   end
 end
 
@@ -83,8 +83,8 @@ end
 
 -- Works through `parts` until they or the budget run out, or `most` rows are found.
 -- Returns the documents, and the parts that are left.
-local function run_lookup(shard, parts, most, sifting)
-  local page = { docs = {}, most = most, sifting = sifting }
+local function run_lookup(shard, parts, most, sifting, fetch)
+  local page = { docs = {}, most = most, sifting = sifting, fetch = fetch }
   while #parts > 0 and work_left > 0 and #page.docs < page.most do
     local part = parts[1]
     if not run_step[part.op] then

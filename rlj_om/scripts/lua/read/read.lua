@@ -28,6 +28,7 @@
 --   log/read.lua: read_log
 --   read/page.lua: max_search_results, run_lookup, work_left
 --   read/replies.lua: clock, has_expired_rows, new_index_health
+--   read/screen.lua: screened_fetch
 --   read/sieve.lua: new_sifting
 --   read/shared.lua: lookup_size, rank_functions, table_size, work_budget
 -- lib/shard.lua describes the fields of a `shard`.
@@ -172,12 +173,16 @@ end
 -- how many keys were `sifted`, and the `keys` that are sure to pass. A join's tells the `keys` that it looked up.
 local function run_program(program)
   local shard = shards[program.shard]
-  local sifting
+  local sifting, fetch
   if program.sieves then
     --#include read/sieve
     sifting = new_sifting(program)
   end
-  local docs, rest = run_lookup(shard, program.parts, program.most, sifting)
+  if program.screen then
+    --#include read/screen
+    fetch = screened_fetch(program.screen)
+  end
+  local docs, rest = run_lookup(shard, program.parts, program.most, sifting, fetch)
   local found = { docs }
   local root = { docs = docs, rest = #rest > 0 and cjson.encode(rest), skipped = shard.reply.skipped_rows }
   if sifting then
