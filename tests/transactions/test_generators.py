@@ -4,6 +4,9 @@ import asyncio
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 
 import pytest
+from fastapi import FastAPI
+from fastapi.responses import StreamingResponse
+from fastapi.testclient import TestClient
 
 from rlj_om import ConflictError, QueryError, Statement, autonomous, current_tenant, on_commit, sql, transaction, using
 from tests.support.accounts import balances, elsewhere
@@ -219,6 +222,30 @@ def test_fixtures_and_context_managers_hand_their_block_on(in_tenant):
             return await asyncio.to_thread(current_tenant)
 
     assert (current_tenant(), asyncio.run(main())) == ("fixture", "async")
+
+
+@pytest.fixture
+async def in_tenant_by_async_fixture():
+    with using(prefix="fixture"):
+        yield
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_so_does_an_async_fixture(anyio_backend, in_tenant_by_async_fixture):
+    assert current_tenant() == "fixture"
+
+
+def test_a_streamed_response_keeps_its_block(bank):
+    async def lines():
+        with using(prefix="a"):
+            for number in range(2):
+                yield f"{current_tenant()}{(await bank.Account.acreate(id=number)).id}"
+
+    app = FastAPI()
+    app.get("/")(lambda: StreamingResponse(lines()))
+    with TestClient(app) as http:
+        assert http.get("/").text == "a0a1"
 
 
 @pytest.mark.parametrize("kind", ["query", "statement", "async"])
