@@ -96,6 +96,16 @@ STATEMENTS = [
     ),
     "select max(t.created) from board b left join topic t on t.board = b.id and t.views % 9 = 0",
     "select min(created) filter (where views % 50 = 7) from topic join label on label.topic = topic.id",
+    "select max(score) from topic where views % 2 and not exists(select 1 from label where topic = topic.id)",
+    # A field of one row
+    *(
+        f"select id from topic where {negation} score {operator} (select seen from board where id = {key})"
+        for negation in ("", "not")
+        for operator in ("=", "<")
+        for key in (1, 99)
+    ),
+    "select id from topic where author = (select author from topic where id = 7 and views > 50) or id = 3",
+    "select id from topic where state = (select id from topic where id = 7)",
     # Joins on a subquery's value
     "select b.id, t.id from board b left join topic t on (select max(id) from topic where board = b.id) = t.id",
     "select b.id, t.id from topic t, board b where t.id = (select max(score) from topic where board = b.id)",

@@ -119,6 +119,10 @@ STATEMENTS = {
     "(select count(*) from board)",
     "span": "select max(created) - min(created) from topic where board = {board}",
     "exists": "select exists(select 1 from topic where {topics})",
+    "exists in a join": "select exists(select 1 from board join topic on board = board.id "
+    "where not exists(select 1 from label where topic = topic.id))",
+    "page beside a row": "select id, created from topic where author = (select author from topic where id = {top}) "
+    "and id not in (select topic from label) {page}",
     "guarded by exists": "select id from board where {boards} and exists(select 1 from topic where {topics})",
     "exists as a result": "select id, exists(select 1 from topic where board = board.id) from board where {boards}",
     "exists in a case": "select id, case when exists(select 1 from topic where board = board.id and {topics}) "

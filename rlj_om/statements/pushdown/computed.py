@@ -13,7 +13,7 @@ from rlj_om.statements.inference import is_aggregate, is_constant, is_volatile
 from rlj_om.statements.pushdown.origins import narrowable_origins, origin
 from rlj_om.statements.pushdown.outer_joins import KEEPING_NULL
 from rlj_om.statements.pushdown.split import RedisRead
-from rlj_om.statements.pushdown.translate import comparable
+from rlj_om.statements.pushdown.translate import comparable, names_one_row
 from rlj_om.statements.queries import SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.render import RenderedSql, Renderer
 from rlj_om.statements.syntax import nodes
@@ -21,7 +21,6 @@ from rlj_om.statements.syntax.nodes import CommonTable, Expression, FromSource, 
 from rlj_om.statements.syntax.tree import (
     column_of,
     columns_in,
-    conjuncts,
     has_subquery,
     outer_sources,
     same_expression,
@@ -201,12 +200,7 @@ def _has_one_row(select: Select, reads: Reads) -> bool:
         return False
     if not core.sources or (core.grouped and not core.group) or _most_rows(select, reads) == 1:
         return True
-    for node in conjuncts(core.where) if len(core.sources) == 1 else ():
-        if isinstance(node, nodes.ComparisonOperation) and node.operator == "=" and is_constant(node.right):
-            column = column_of(node.left)
-            if column and column.source is core.sources[0] and column.table_column and column.table_column.unique:
-                return True
-    return False
+    return names_one_row(core)
 
 
 def _has_no_bare_column(core: SelectCore) -> bool:

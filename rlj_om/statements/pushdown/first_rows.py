@@ -224,7 +224,8 @@ def _start_at_extreme(select: Select, pushdown: Pushdown) -> _Start:
     column = column_of(call.arguments[0])
     require(column and column.table_column and column.table_column.indexed)
     assert column
-    read = _droppable_read(core, column.source, pushdown)
+    require(origins.is_never_padded(column.source, core))
+    read = pushdown.reads[column.source]
     order = [OrderingTerm(call.arguments[0], descending=call.name == "max")]
     return read, QueryTranslator(read.fields.get).order(order), []
 

@@ -170,7 +170,7 @@ def _is_faster_in_sqlite(core: SelectCore, has_limit: bool, order: list[Ordering
             if field_used.unique and is_lookup(node):
                 return False
             filtered.add(field_used)
-    parents = {column.table_column.parent for source in sources for column in source.columns if column.table_column}
+    parents = _parent_models(sources)
     with_index = {column.table for column in filtered if column.indexed}
     without_index = {column.table for column in filtered} - with_index
     if not with_index:
@@ -242,14 +242,24 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
 def _cheapest_order(core: SelectCore) -> list[OrderingTerm]:
     """Return an order for a core of which any few rows will do: that of the index which serves a range of it.
 
-    The planner would go by the primary key, and might pass many rows before it came to that range.
+    The planner would go by the primary key, and might pass many rows before it came to that range. It would also sort a
+    join by its first table, so a join with no range goes by the key of a table that is no other's parent.
     """
     tests = [node for node in conjuncts(core.where) if isinstance(node, _INDEXABLE) and len(columns_in(node)) == 1]
     columns = {node: column_of(node.operands[0]) for node in tests}
     indexed = [node for node, c in columns.items() if c and c.table_column and c.table_column.indexed]
-    if core.grouped or len(core.sources) > 1 or any(map(is_lookup, indexed)):
+    if core.grouped or (len(core.sources) == 1 and any(map(is_lookup, indexed))):
         return []
-    return [OrderingTerm(node.operands[0]) for node in indexed[:1]]
+    ranged = [node.operands[0] for node in indexed if not is_lookup(node)]
+    parents = _parent_models(core.sources)
+    children = [s for s in core.sources if s.join != "LEFT" and s.table and s.table.model not in parents]
+    keys = [column.node() for source in children for column in source.columns if column.is_rowid]
+    return [OrderingTerm(node) for node in (*ranged, *keys)][:1]
+
+
+def _parent_models(sources: Sequence[FromSource]) -> set[Any]:
+    """Return the models to which these sources' foreign keys refer."""
+    return {column.table_column.parent for source in sources for column in source.columns if column.table_column}
 
 
 def _select_values(read: RedisRead, values: list[Expression], translator: QueryTranslator) -> dict[Any, SourceColumn]:

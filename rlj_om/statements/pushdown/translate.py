@@ -233,6 +233,10 @@ class QueryTranslator:
                 return self.condition(_row_comparison(operator, lefts, rights), negated)
             case nodes.ComparisonOperation("=", left, right) if _is_key_from(left, right) or _is_key_from(right, left):
                 test = self.result(left) == self.result(right)
+            case nodes.ComparisonOperation(operator, nodes.ColumnReference() as left, nodes.ScalarSubquery(select)):
+                require(_is_field_of_one_row(select) and _compare_plainly(left, node.right))
+                value = self.rows(select.cores[0]).select(self.key(select.cores[0].results[0].node))
+                test = _COMPARE[operator](self.key(left), value.scalar())
             case nodes.Membership(subject, [nodes.SubqueryRows(select)]):
                 require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
                 test = self._exists(select, subject)
@@ -422,6 +426,23 @@ def _is_key_from(subject: Expression, other: Expression) -> bool:
         return False
     named = outer_sources(other)
     return bool(named) and column.source not in named and _compare_plainly(subject, other)
+
+
+def names_one_row(core: SelectCore) -> bool:
+    """Say whether a core reads one table, and equates a unique field of that with a constant."""
+    for node in conjuncts(core.where) if len(core.sources) == 1 else ():
+        if isinstance(node, nodes.ComparisonOperation) and node.operator == "=" and is_constant(node.right):
+            column = column_of(node.left)
+            if column and column.source is core.sources[0] and column.table_column and column.table_column.unique:
+                return True
+    return False
+
+
+def _is_field_of_one_row(select: Select) -> bool:
+    """Say whether a subquery gives a column of at most one row, which is the same for every outer row."""
+    core = select.cores[0]
+    is_plain = len(core.results) == 1 and not (select.operators or select.limit or core.grouped)
+    return bool(is_plain and column_of(core.results[0].node)) and names_one_row(core) and not outer_sources(select)
 
 
 def _last_source(node: Expression, core: SelectCore) -> int:
