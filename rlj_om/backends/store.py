@@ -172,6 +172,11 @@ class Store(StoreLookups):
         """The shards with the feed's streams: one, but on a cluster each partition, as a script reaches one slot."""
         return self.shards if self.server.cluster else [self.home_shard]
 
+    @property
+    def adds_to_feed(self) -> bool:
+        """Whether writes go into a feed. Rows that a restore or a conversion copies are no changes."""
+        return bool(self.record.feed) and not (self.record.closed_for or self.record.converting_to)
+
     def feed_prefix(self, shard: Shard) -> str:
         """Return how the keys start of the feed's stream that gets a shard's changes."""
         return shard.prefix if self.server.cluster else self.home
@@ -416,10 +421,10 @@ class Store(StoreLookups):
         self.sets.move(shard.prefix, rows, commands)
 
     def _write_feed(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
-        """Add the commands that keep the table's feed. Rows that a restore or a conversion copies are no changes."""
+        """Add the commands that keep the table's feed."""
         if self.expires_natively:
             feed.copy_expiring_rows(shard.prefix, changes, commands)
-        if not (self.record.closed_for or self.record.converting_to):
+        if self.adds_to_feed:
             rows_may_move = self.partitions_ignore_key and not self.server.cluster
             feed.add_entries(self.feed_prefix(shard), changes, commands, rows_may_move)
 

@@ -8,6 +8,7 @@ LOG = "rlj:log"
 EXPIRY, EXPIRING = "rlj:expiry", "rlj:expiring"  # on buckets, and on search
 TURNS, WRITERS = "rlj:turns", "rlj:writers"
 FEED, CONSUMERS = "rlj:feed", "rlj:consumers"
+REPORTED_SCORE = 0  # in EXPIRING, in place of the deadline, once a write has added the row's delete to the feed
 FEED_EXPIRING = "rlj:feed:expiring"  # on search: copies of the rows that Redis will remove, for the feed to report
 FEED_FIELDS = "rlj:feed:fields"  # copies of the rows that have a field that will expire, for the feed to report that
 FEED_TRIMMED = "feed_trimmed"  # in `rlj:meta`: the id of the last entry whose time has come

@@ -102,7 +102,7 @@ class TransactionRequest(Struct, omit_defaults=True):
 
 
 class ShardFinding(Struct):
-    """What write.lua has found in a shard. Anything but `due` stops the write."""
+    """What write.lua has found in a shard. Anything but `due` always stops the write."""
 
     wrong: list[bytes] = []  # keys and their true texts, in turn
     unknown: list[bytes] = []  # rows that guards found

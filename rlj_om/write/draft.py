@@ -7,6 +7,7 @@ and the draft is worked out again.
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from rlj_om.backends.commands import DocChange
@@ -137,7 +138,15 @@ class Draft:
         for key, new in rows.items():
             if (old := known[key]) or new:
                 changes.append(_new_tuple(DocChange, (key, old, new)))
+        if store.record.feed and len(changes) > 1:
+            changes.sort(key=partial(self._place_in_feed, store))
         return changes
+
+    def _place_in_feed(self, store: Store, change: DocChange) -> int:
+        """Return a sort key that puts expired rows first, since another change may take their unique values."""
+        if not (change.old and EXPIRES_MARK in change.old.text and self.is_expired(store, change.old)):
+            return 2
+        return 1 if change.new else 0  # a row that is replaced may itself take such a value
 
     def child_tables(self, store: Store) -> list[Store]:
         return [self.related[prefix] for prefix in store.record.children if prefix in self.related]

@@ -70,6 +70,8 @@ class SearchStore(SearchLookups):
             self.shards[0].wire["key_set"] = self.set_name(by_key)
         if record.nested:
             self.shards[0].wire["nested_prefixes"] = record.nested
+        if self.adds_to_feed:
+            self.shards[0].wire["feed_has_expiry"] = True
 
     @classmethod
     def index_name(cls, record: TableRecord) -> str:
@@ -220,7 +222,7 @@ class SearchStore(SearchLookups):
 
     def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add all the commands for these changes, after those that tell the feed of rows which have expired."""
-        if self.record.feed and not (self.record.closed_for or self.record.converting_to):
+        if self.adds_to_feed:
             feed.add_deletes_of_expired_rows(shard.prefix, changes, commands)
         super().write(shard, changes, commands)
 

@@ -60,6 +60,7 @@ from rlj_om.schema.records.entries import key_in
 from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
+from rlj_om.scripts.constants import REPORTED_SCORE
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
 
@@ -366,9 +367,10 @@ class _TableCheck:
         ]
         if excuse_expired:
             now = yield from read_server_time(store.server, shard.prefix)
-            requests.append(("ZRANGEBYSCORE", shard.prefix + store.expiry, self.began - _SLACK_MS, now + _SLACK_MS))
+            scores = [(self.began - _SLACK_MS, now + _SLACK_MS), (REPORTED_SCORE, REPORTED_SCORE)]
+            requests += [("ZRANGEBYSCORE", shard.prefix + store.expiry, low, high) for low, high in scores]
         texts, *held = yield from run_on_shard(shard, requests)
-        reclaimed = _entries_listed_for_expiry(map(bytes.decode, held.pop())) if excuse_expired else ()
+        reclaimed = _entries_listed_for_expiry(map(bytes.decode, held.pop() + held.pop())) if excuse_expired else ()
         for entry, text, found in zip(suspects, texts, held, strict=True):
             doc = Doc(text) if text else None
             wanted = self._expected_entries(key_in(entry[1]), doc).get(entry)

@@ -15,6 +15,7 @@
 --   key_field               The primary key's member, for rows that lack it. With key_is_integer it is a number.
 --   nested_prefixes         The prefixes of other tables that lie inside this one's.
 --   failures                The index's failures that the client has already looked into.
+--   feed_has_expiry         The table has a feed, which is to get a delete for each row that Redis removes.
 --   key_set                 The name of the sorted set of primary keys, if that is complete.
 --   exclusive               The model promises that no other library writes the rows.
 --   health                  Only for a reader: what earlier scripts have found; see `shard.reply`.

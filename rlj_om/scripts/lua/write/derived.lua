@@ -8,6 +8,7 @@
 --   lib/clock.lua: now
 --   text/postings.lua: apply_postings_command
 --   write/rollup_totals.lua: apply_rollup_command
+--   write/write.lua: rare_steps
 --#constants TOTALS POSTINGS TERMS FEED FEED_EXPIRING FEED_FIELDS FIELD_EXPIRES_MARK
 
 local run = redis.call
@@ -64,7 +65,7 @@ end
 -- The feed is the table's stream of changes. An entry has a row's key, its old document and its new one, joined by NUL.
 -- Redis removes expired rows silently, so the hash FEED_EXPIRING keeps copies.
 local function apply_to_expired(action, at, last)
-  local stream, copies = ARGV[at + 2] .. FEED, ARGV[at + 2] .. FEED_EXPIRING
+  local copies = ARGV[at + 2] .. FEED_EXPIRING
   if action ~= run then
     local status, key, detail = action('HMGET', copies, '')
     if detail then
@@ -74,9 +75,7 @@ local function apply_to_expired(action, at, last)
   end
   for place, copy in ipairs(run('HMGET', copies, unpack(ARGV, at + 3, last))) do
     if copy then
-      local key = ARGV[at + 2 + place]
-      run('XADD', stream, '*', key, key .. '\0' .. copy .. '\0')
-      run('HDEL', copies, key)
+      rare_steps().expired_rows().add_delete(ARGV[at + 2], ARGV[at + 2 + place], copy)
     end
   end
 end

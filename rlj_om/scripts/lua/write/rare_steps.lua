@@ -7,6 +7,7 @@
 --   lookups/unpaged.lua: run_lookup_unpaged
 --   transactions/recheck.lua: failed_rechecks
 --   write/beliefs.lua: wrong_beliefs
+--   write/expired_rows.lua: add_delete, add_overdue_deletes
 --   write/turns.lua: must_wait, release, reserve
 --#include lib/common
 
@@ -25,7 +26,16 @@ function steps.wrong_beliefs(...)
   return wrong_beliefs(...)
 end
 
-local turns, lookups
+local expired_rows, turns, lookups
+
+-- Returns the functions that add the deletes of expired rows to a feed.
+function steps.expired_rows()
+  if not expired_rows then
+    --#include write/expired_rows
+    expired_rows = { add_delete = add_delete, add_overdue_deletes = add_overdue_deletes }
+  end
+  return expired_rows
+end
 
 -- Returns the functions that reserve rows.
 function steps.turns()

@@ -22,7 +22,7 @@
 --     moved     The numbers of a transaction's rechecks that fail.
 --     waits     An older write has reserved one of the rows.
 --     mistimed  The server's time is outside the period for which the assumptions hold.
---     due       The shard has expired rows to clear away. Only this one comes with 'ok'.
+--     due       The shard has expired rows to clear away. Only this one can come with 'ok'.
 --   A 'stale' with no findings says that a table's own commands could fail. The general script then tells why.
 -- Errors: outdated, large, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
 --
@@ -155,6 +155,12 @@ local function write()
       end
       local unknown, bytes = find_unknown(part, first, last, request.most_rows or 1, most_bytes - bytes_read)
       bytes_read, findings[#findings + 1] = bytes_read + bytes, unknown[1] and { place, 'unknown', unknown }
+      -- A guard cannot find a row that Redis has removed, but the feed must have its delete before a change that takes
+      -- its unique value. If there are too many for one script, the next attempt goes on with them.
+      local must_report_expiry = shard.feed_has_expiry and part.changed > 0 and not is_server_full
+      if must_report_expiry and not rare_steps().expired_rows().add_overdue_deletes(shard, clock) then
+        findings[#findings + 1] = { place, 'due', { 1 } }
+      end
     end
 
     local lengths, unmet = part.expected, nil
