@@ -24,7 +24,14 @@ from rlj_om.expr.compile import Params
 from rlj_om.expr.logic import conjuncts
 from rlj_om.expr.nodes import Compare, Constant, Or, Param, Predicate, ScalarCall, Term, Test, Truth, sources_in
 from rlj_om.plan.combining import CombinedIndexes, combined_indexes
-from rlj_om.plan.matching import IndexMatch, index_label, index_matches, is_unique, single_column_match
+from rlj_om.plan.matching import (
+    IndexMatch,
+    composite_key_matches,
+    index_label,
+    index_matches,
+    is_unique,
+    single_column_match,
+)
 from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
 from rlj_om.plan.text_paths import text_lookups
 from rlj_om.schema.records.entries import SORTED_SETS
@@ -198,6 +205,14 @@ def _compound_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[A
                 yield _path_from_match(match, FEW if match.unique else EQUAL if match.fixed else RANGE)
 
 
+def _key_field_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[AccessPath]:
+    """Yield the path through the leading fields of a composite primary key, if the conditions test the first."""
+    for source in sources_in(conditions):
+        for match in composite_key_matches(store, source, conditions)[:1]:
+            if match.serves:
+                yield _path_from_match(match, EQUAL if match.fixed else RANGE, "the leading fields of ")
+
+
 def _interval_path(store: Store, conditions: Sequence[Predicate], index: Index) -> AccessPath | None:
     """Return the path to the intervals that start by one value and end no sooner than another."""
     start, end = (
@@ -284,6 +299,7 @@ def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPa
     found += [_span_path(store, test, EQUAL, "the NULLs in ") for test in tests("null") if not test.column.many]
     found += [_union_path(store, node) for node in conditions if isinstance(node, Or)]
     singles = _without_needless([access for access in (*found, *_compound_paths(store, conditions)) if access])
+    singles = singles or list(_key_field_paths(store, conditions))
     ways = [way for source in sources_in(conditions) for way in combined_indexes(store, source, conditions)]
     combined = [access for way in ways if (access := _combined_path(way, singles))]
     # Of paths that serve the same conditions, one index beats a combination, and that beats reading branches in turn.

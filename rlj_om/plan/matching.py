@@ -27,6 +27,7 @@ from rlj_om.backends.sorted_sets.spans import (
     Span,
     Spans,
     overlap,
+    pairs_of,
     sorted_indexes,
 )
 from rlj_om.backends.store import Store
@@ -42,7 +43,7 @@ from rlj_om.plan.restrictions import (
     restrictions,
 )
 from rlj_om.schema.records.record import Index, Path
-from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.tables.table import Column, CompositeKey, Source
 from rlj_om.schema.values import kinds
 
 Bound = Callable[[str, Params], list[Span]]  # the spans that pass a test, given the head of a field
@@ -129,6 +130,11 @@ class IndexMatch:
         """Note that the spans answer the test, so that its rows need no further check of it."""
         self.has_several_spans |= test.is_scattered
         self.serves.append(test.condition)
+
+    def narrow_to(self, other: IndexMatch) -> None:
+        """Keep only what is in the spans of another match with the same sorted set."""
+        self._bounds.append(lambda _head, params: pairs_of(other.spans(params)))
+        self.serves += other.serves
 
     @property
     def serves_all_conditions(self) -> bool:
@@ -267,6 +273,27 @@ def index_matches(
         columns = _usable_columns(index, source, known, conditions)
         if columns and ((found := IndexMatch(index, columns, conditions, key)).keyed or key is None):
             yield found
+
+
+def composite_key_matches(store: Store, source: Source, conditions: Sequence[Predicate]) -> list[IndexMatch]:
+    """Return the matches of a composite primary key's sorted set with the conditions on the key's leading fields.
+
+    That set is spelt as a compound index on those fields is. The first match reads it as one, and so has the order of
+    the fields. The second, if the rows are in one span, has the order of the whole key, by which pages are sorted.
+    """
+    key, index = source.key, store.index("order", store.key_path)
+    if not (isinstance(key, CompositeKey) and index and key.path == store.key_path):
+        return []
+    are_fields_spelt_alike = all(part.kind.token and not (part.reshaped or part.path.fold) for part in key.parts)
+    if not (are_fields_spelt_alike and store.reads_as_indexed(source.table)):
+        return []
+    as_compound = Index("compound", tuple(part.path for part in key.parts), "+" * len(key.parts))
+    by_fields = IndexMatch(SortedIndex(store, index, as_compound), list(key.parts), conditions, None)
+    if by_fields.has_several_spans or not by_fields.serves:
+        return [by_fields]
+    by_key = IndexMatch(SortedIndex(store, index), [key], conditions, None)
+    by_key.narrow_to(by_fields)
+    return [by_fields, by_key]
 
 
 def single_column_match(store: Store, column: Column, conditions: Sequence[Predicate]) -> IndexMatch | None:

@@ -32,7 +32,7 @@ from rlj_om.expr.nodes import NULL, Aggregate, IsNull, Not, Or, Param, ScalarCal
 from rlj_om.plan import keyset
 from rlj_om.plan.access import FIRST_RADIUS, ORDERED, RANGE, AccessPath, circle_tests, describe_index
 from rlj_om.plan.logical import JoinGraph, LogicalDistinct, LogicalGroup, LogicalSort, Scan
-from rlj_om.plan.matching import IndexMatch, index_matches, single_column_match
+from rlj_om.plan.matching import IndexMatch, composite_key_matches, index_matches, single_column_match
 from rlj_om.plan.output import compile_row_key, compile_sort
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.seeks import WantedMatches
@@ -57,9 +57,15 @@ def _best_for_order(found: list[OrderedMatch]) -> OrderedMatch | None:
     )
 
 
+def _matches(store: Store, scan: Scan) -> list[IndexMatch]:
+    """Return a match for each sorted set from which the scan's rows could be read in an order."""
+    source, conditions = scan.source, scan.conditions
+    return [*index_matches(store, source, conditions), *composite_key_matches(store, source, conditions)]
+
+
 def _exact_match(store: Store, scan: Scan, keys: Sequence[SortKey]) -> OrderedMatch | None:
     """Find an index whose spans hold just the rows that the scan wants, in about their order."""
-    found = index_matches(store, scan.source, scan.conditions) if store.reads_as_indexed(scan.source.table) else ()
+    found = _matches(store, scan) if store.reads_as_indexed(scan.source.table) else ()
     return _best_for_order([(match, match.order(keys)) for match in found if match.serves_all_conditions])
 
 
@@ -84,7 +90,7 @@ def _ordered_path(
 
 def _in_index_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
     """Return the path through the index that has the order of the first sort keys and serves most conditions."""
-    found = [(match, match.order_across_spans(keys)) for match in index_matches(store, scan.source, scan.conditions)]
+    found = [(match, match.order_across_spans(keys)) for match in _matches(store, scan)]
     fit = _best_for_order([(match, order) for match, order in found if order.depth > match.fixed])
     if not fit:
         return None

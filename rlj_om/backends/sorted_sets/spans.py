@@ -114,13 +114,17 @@ def without_overlaps(spans: Iterable[Span]) -> Spans:
 
 
 class SortedIndex:
-    """A complete `order` or `compound` index, and the lookups through it."""
+    """A complete `order` or `compound` index, and the lookups through it.
 
-    def __init__(self, store: Store, index: Index) -> None:
+    `read_as` is another index whose members would be the same, and whose fields are to be used.
+    """
+
+    def __init__(self, store: Store, index: Index, read_as: Index | None = None) -> None:
         self.store = store
         self.index = index
         self.name = store.set_name(index)
-        self.fields = [SortedField(index, position) for position in range(len(index.paths))]
+        layout = read_as or index
+        self.fields = [SortedField(layout, position) for position in range(len(layout.paths))]
 
     def token(self, first: int, values: Sequence[Any]) -> str:
         """Join the tokens for these values of the fields from position `first` on."""

@@ -1,0 +1,111 @@
+"""A composite primary key serves the conditions and orders on its leading fields, as it does in SQLite."""
+
+import itertools
+import operator
+import random
+import sqlite3
+from datetime import date
+from decimal import Decimal
+
+import pytest
+
+import rlj_om
+from rlj_om import Field, func
+
+TEXTS = ["", "a", "a\0", "a\1", "a\1\3", "a\1\4b", "a,b", "b", "é"]
+VALUES = {
+    int: [-11, -2, 0, 3, 10, 2**60],
+    str: TEXTS,
+    bytes: [text.encode() for text in TEXTS],
+    Decimal: [Decimal(text) for text in ("-1.5", "-1", "0", "1", "1.25", "10")],
+    date: [date(2030, 1, day) for day in (1, 2, 10, 11)],
+    bool: [False, True],
+}
+COMPARISONS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, ">=": operator.ge}
+
+
+def for_sqlite(value):
+    """Return a value that SQLite sorts in the same way. Text goes as bytes, since it may hold NUL."""
+    convert = {str: str.encode, Decimal: float, date: date.isoformat}.get(type(value))
+    return convert(value) if convert else value
+
+
+@pytest.mark.parametrize("types", [(int, str, int), (str, bytes, str), (Decimal, date, bool)])
+def test_pages_are_those_of_sqlite(any_db, types):
+    first, second, third = types
+
+    class Cell(any_db.base()):
+        a: first
+        b: second
+        c: third
+        number: int
+
+        class Meta:
+            composite_key = ("a", "b", "c")
+            partitions = any_db.partitions
+
+    draw, values = random.Random(7), dict(zip("abc", map(VALUES.get, types), strict=True))
+    keys = [key for key in itertools.product(*values.values()) if draw.random() < 0.7]
+    Cell.add([Cell(a=a, b=b, c=c, number=number) for number, (a, b, c) in enumerate(keys)])
+    oracle = sqlite3.connect(":memory:")
+    oracle.execute("create table cell (number, a, b, c)")
+    oracle.executemany("insert into cell values (?, ?, ?, ?)", [(n, *map(for_sqlite, k)) for n, k in enumerate(keys)])
+    for _ in range(60):
+        query, tests, parameters = Cell.find(), ["true"], []
+        for name in draw.choice(["", "a", "a", "ab", "ab", "aa", "abb", "abc", "ac"]):
+            sign = draw.choice(["=", "=", "=", "in", *COMPARISONS])
+            given = draw.sample(values[name], 2 if sign == "in" else 1)
+            field = getattr(Cell, name)
+            query = query.where(field << given if sign == "in" else COMPARISONS[sign](field, *given))
+            tests.append(f"{name} {sign} ({', '.join('?' * len(given))})")
+            parameters += map(for_sqlite, given)
+        order = draw.choice(["", "", "a", "b", "-b", "c", "a b", "-a -b -c", "b c", "b -c", "-b -c"]).split()
+        unsorted, query = query, query.sort_by(*order) if order else query
+        sort_keys = [f"{name[1]} desc" if name[0] == "-" else name for name in (*order, "a", "b", "c")]
+        statement = f"select number from cell where {' and '.join(tests)} order by {', '.join(sort_keys)}"
+        expected = [number for (number,) in oracle.execute(statement, parameters)]
+        assert sorted(cell.number for cell in query) == sorted(expected), statement
+        assert [cell.number for cell in query.page(offset=2, limit=3)] == expected[2:5], statement
+        seconds = [keys[number][1] for number in expected]
+        extremes = (min(seconds, default=None), max(seconds, default=None))
+        assert unsorted.select(func.min(Cell.b), func.max(Cell.b)).all() == [extremes], statement
+        page = query.paginate(3)
+        assert [cell.number for cell in page.items] == expected[:3], statement
+        if page.next:
+            later = query.paginate(3, page.next)
+            assert [cell.number for cell in later.items] == expected[3:6], statement
+            assert query.paginate(3, later.previous).items == page.items, statement
+    oracle.close()
+
+
+@pytest.mark.parametrize("has_foreign_key", [False, True])
+def test_a_page_of_one_parent_reads_few_rows(db, has_foreign_key):
+    Base = db.base()
+
+    class Event(Base):
+        id: int = Field(primary_key=True)
+
+    class Ticket(Base):
+        eventid: int = Field(foreign_key=Event.id) if has_foreign_key else Field()
+        seat: int
+
+        class Meta:
+            composite_key = ("eventid", "seat")
+
+    Event.add([Event(id=eventid) for eventid in range(4)])
+    Ticket.add([Ticket(eventid=eventid, seat=seat) for eventid in range(4) for seat in range(400)])
+    tickets = Ticket.find(Ticket.eventid == 2)
+    for query, seats in [
+        (tickets, range(400)),
+        (tickets.sort_by("seat"), range(400)),
+        (tickets.sort_by("-seat"), range(399, -1, -1)),
+        (tickets.where(Ticket.seat >= 100).sort_by("eventid", "seat"), range(100, 400)),
+    ]:
+        cursor = query.paginate(200).next
+        with rlj_om.trace() as calls:
+            pages = [query.paginate(5), query.paginate(5, cursor)]
+        assert [ticket.seat for page in pages for ticket in page.items] == [*seats[:5], *seats[200:205]]
+        assert max(call.rows_read for call in calls) <= 20
+    with rlj_om.trace() as calls:
+        assert len(tickets.all()) == 400
+    assert calls[0].rows_read == 400
