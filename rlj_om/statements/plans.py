@@ -210,7 +210,7 @@ class SqlitePlan(StatementPlan):
                 group = ", ".join(str(read.fields[column]) for column in read.first_rows.group)
                 lines.append(f"  But only the first {read.first_rows.most:,} rows{group and ' of each '}{group}")
             if self.trial and self.trial.source is source:
-                outcome = "give a value" if self.trial.is_for_extreme else "fill the limit"
+                outcome = "settle the answer" if self.trial.empty_answer else "fill the limit"
                 lines.append(f"  Or only the first {self.trial.first_rows.most:,} rows, if those {outcome}")
             if read.recursion:
                 found_by, leads_to = read.fields[read.recursion.found_by], read.fields[read.recursion.leads_to]

@@ -97,6 +97,16 @@ STATEMENTS = [
     "select max(t.created) from board b left join topic t on t.board = b.id and t.views % 9 = 0",
     "select min(created) filter (where views % 50 = 7) from topic join label on label.topic = topic.id",
     "select max(score) from topic where views % 2 and not exists(select 1 from label where topic = topic.id)",
+    *(
+        f"select exists(select 1 from topic {join} where {test})"
+        for join in ("", "left join label on label.topic = topic.id")
+        for test in (
+            "views % 2",
+            "topic.id % 600 = 599",
+            "views % 2 = 2",
+            "topic.id % 999 > (select count(*) from topic)",
+        )
+    ),
     # A field of one row
     *(
         f"select id from topic where {negation} score {operator} (select seen from board where id = {key})"

@@ -123,6 +123,7 @@ STATEMENTS = {
     "where not exists(select 1 from label where topic = topic.id))",
     "page beside a row": "select id, created from topic where author = (select author from topic where id = {top}) "
     "and id not in (select topic from label) {page}",
+    "exists with a function's test": "select exists(select 1 from topic where {topics} and views % 2 = 0)",
     "guarded by exists": "select id from board where {boards} and exists(select 1 from topic where {topics})",
     "exists as a result": "select id, exists(select 1 from topic where board = board.id) from board where {boards}",
     "exists in a case": "select id, case when exists(select 1 from topic where board = board.id and {topics}) "

@@ -35,11 +35,11 @@ class Trial(NamedTuple):
     first_rows: FirstRows
     limit: int
     most_rows: int  # of any later trial
-    is_for_extreme: bool = False  # the statement gives only a `min` or a `max`, which is NULL until a row counts
+    empty_answer: tuple[Any] | None = None  # what a lone `min`, `max` or EXISTS gives until a row counts
 
     def count_results(self, rows: list[Any]) -> int:
         """Return how many of the statement's results go towards the limit."""
-        return sum(value is not None for (value,) in rows) if self.is_for_extreme else len(rows)
+        return len(rows) - rows.count(self.empty_answer)
 
     def following(self, results: int) -> "Trial | None":
         """Return the trial that should fill the limit, now that this one has given so few results. None if too long."""
@@ -189,7 +189,7 @@ def first_trial(select: Select, pushdown: Pushdown) -> Trial | None:
     """Return a start of one table that answers the statement if it gives a full page, if there is such a table.
 
     It serves a limit where the rows that are needed are not known: beside a condition that only SQLite can test, a
-    subquery, a grouping or an EXCEPT. A lone `min` or `max` is a page of one.
+    subquery, a grouping or an EXCEPT. A lone `min`, `max` or EXISTS is a page of one.
     """
     with suppress(QueryError):
         limit, offset = paging.limit_and_offset(select.limit, select.offset)
@@ -197,7 +197,9 @@ def first_trial(select: Select, pushdown: Pushdown) -> Trial | None:
         require(select.cores[0].sources and set(select.operators) <= {"EXCEPT", "INTERSECT"})
         return _trial_of((_sorted_start if select.order else _any_start)(select, pushdown), limit, offset)
     with suppress(QueryError):
-        return _trial_of(_start_at_extreme(select, pushdown), limit=1, offset=0)._replace(is_for_extreme=True)
+        return _trial_of(_start_at_extreme(select, pushdown), limit=1, offset=0)._replace(empty_answer=(None,))
+    with suppress(QueryError):
+        return _trial_of(_start_in_exists(select, pushdown), limit=1, offset=0)._replace(empty_answer=(0,))
     return None
 
 
@@ -228,6 +230,18 @@ def _start_at_extreme(select: Select, pushdown: Pushdown) -> _Start:
     read = pushdown.reads[column.source]
     order = [OrderingTerm(call.arguments[0], descending=call.name == "max")]
     return read, QueryTranslator(read.fields.get).order(order), []
+
+
+def _start_in_exists(select: Select, pushdown: Pushdown) -> _Start:
+    """Return the start at a subquery's first table, for a statement that only asks whether that subquery has a row."""
+    core = select.cores[0]
+    require(len(core.results) == 1 and not (select.operators or select.limit or core.sources or core.where))
+    test = core.results[0].node
+    require(isinstance(test, nodes.ExistsSubquery) and not core.values)
+    assert isinstance(test, nodes.ExistsSubquery)
+    inner = test.select.cores[0]
+    require(inner.sources and not (test.select.operators or test.select.limit or inner.grouped))
+    return _droppable_read(inner, inner.sources[0], pushdown), [], []
 
 
 def _any_start(select: Select, pushdown: Pushdown) -> _Start:
