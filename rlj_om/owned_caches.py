@@ -94,6 +94,7 @@ class OwnedCache(Generic[K, V]):
         _remove_entries(self._token, self._owners_caches)
 
     def _entries_for_writing(self, key: K) -> dict[K, V]:
+        """Return this cache's dict among those that the key's owner holds, or a new one. Count a new key."""
         caches = _caches_of(key)
         entries: dict[K, V] | None = caches.get(self._token)
         if entries is None:

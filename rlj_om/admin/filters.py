@@ -52,7 +52,10 @@ _ORDER = [
     _filter("lt", "is below", operator.lt),
     _filter("lte", "is at most", operator.le),
 ]
-_TEXT = [_filter("startswith", "starts with", Expr.startswith), _filter("contains", "contains", contains, False)]
+_TEXT = [
+    _filter("startswith", "starts with", Expr.startswith),
+    _filter("contains", "contains", contains, uses_index=False),
+]
 _NULLS = [
     _filter("is_null", "is null", lambda column, _: column.is_null(), takes_value=False),
     _filter("is_not_null", "is not null", lambda column, _: column.is_not_null(), uses_index=False, takes_value=False),

@@ -26,7 +26,7 @@ def changed_fields(row: Any) -> dict[str, tuple[Any, Any]]:
     if not origin or has_changed_key(row):
         return {name: (None, value) for name, value in values.items()}
     exact = Doc(document.dumps(Doc(origin).data))  # any backend reads this form
-    store = catalog_of(table).bound.get(table)
+    store = catalog_of(table).bound_stores.get(table)
     if store:  # whose codec knows of fields that were renamed or added since
         exact = as_migrated(exact, row._birth.defaults, store.record.fields)
         [stored] = models_of(store, store.codec(table).with_factory_defaults, [exact])

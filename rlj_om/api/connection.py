@@ -114,7 +114,7 @@ class _Connection:
         """
         if not isinstance(self.target, str):
             return self.target
-        cls = redis.RedisCluster if self.catalog.server.routed else redis.Redis
+        cls = redis.RedisCluster if self.catalog.server.routes_to_nodes else redis.Redis
         if cls not in self._clients:
             self._clients[cls] = cls.from_url(self.target, decode_responses=True)
         return self._clients[cls]

@@ -40,7 +40,7 @@ def store_of(record: TableRecord, server: Server) -> Store:
 def revised(record: TableRecord, **changes: Any) -> TableRecord:
     """Return the record with these changes, and with the name of the RediSearch index that it then needs."""
     record = replace(record, **changes)
-    return replace(record, search=class_of(record.backend, record.shape.hashes).index_name(record))
+    return replace(record, search_index_name=class_of(record.backend, record.shape.hashes).index_name(record))
 
 
 def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:

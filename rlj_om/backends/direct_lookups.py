@@ -39,7 +39,7 @@ def direct_lookup(store: Store, path: Path) -> DirectLookup | None:
     if has_own_set and (range_command := store.equality_command_builder(path)):
         return _in_sorted_set(range_command)
     if part.get("op") == "match" and path.kind in ("int", "text"):
-        return _through_search(store.record.search, part["field"], is_text=path.kind == "text")
+        return _through_search(store.record.search_index_name, part["field"], is_text=path.kind == "text")
     return None
 
 

@@ -13,7 +13,7 @@ def set_name(store: Store) -> str:
 
 def are_swept(store: Store) -> bool:
     """Tell whether an expired field leaves work for a sweep: a value to remove, or a change to put in the feed."""
-    return bool(store.record.shape.hashes and (store.record.feed or not store.expires_natively))
+    return bool(store.record.shape.hashes and (store.record.feed_lifetime_ms or not store.expires_natively))
 
 
 def list_rows(shard: Shard, changes: list[DocChange], commands: Commands) -> None:
@@ -31,7 +31,7 @@ def track(shard: Shard, changes: list[DocChange], commands: Commands) -> None:
     if not are_swept(store):
         return
     list_rows(shard, changes, commands)
-    if record.feed and not record.converting_to:  # both backends use the same copies
+    if record.feed_lifetime_ms and not record.converting_to:  # both backends use the same copies
         if not record.closed_for:  # rows that a restore writes are no changes
             feed.add_updates_of_expired_fields(store.feed_prefix(shard), changes, commands)
         feed.copy_rows_with_expiring_fields(store.feed_prefix(shard), changes, commands)

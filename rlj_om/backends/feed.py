@@ -25,7 +25,7 @@ class MergedDoc(Doc):
 
     def __init__(self, final: Doc, versions_between: Sequence[bytes]) -> None:
         super().__init__(final.text)
-        self.persist, self.versions_between = final.persist, versions_between
+        self.clears_ttl, self.versions_between = final.clears_ttl, versions_between
 
 
 def add_entries(prefix: str, changes: Iterable[DocChange], commands: Commands, rows_may_move: bool = False) -> None:

@@ -23,7 +23,7 @@ def inventory_of(store: Store) -> str:
     inventory["hashes"] += [store.set_name(index) + POSTINGS for index in store.indexes("text")]
     inventory["sparse"] = list(_sparse_sets(store))
     if store.all_rows_index:
-        inventory |= {"all_rows_index": store.all_rows_index, "search": store.record.search}
+        inventory |= {"all_rows_index": store.all_rows_index, "search": store.record.search_index_name}
     return msgspec.json.encode(inventory).decode()
 
 

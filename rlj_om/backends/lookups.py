@@ -62,7 +62,9 @@ class StoreLookups(ABC):
         self._complete_by_paths = {(index.form, index.paths): index for index in self._complete}
         in_use = {field.names for field in record.fields}
         top_level = [field for field in record.fields if len(field.names) == 1]
-        self.new_names = {old: field.names[0] for field in top_level for old in field.was if (old,) not in in_use}
+        self.new_names = {
+            old: field.names[0] for field in top_level for old in field.earlier_names if (old,) not in in_use
+        }
         self._proven = set(record.rules) - set(record.unproven_rules)
 
     def key_text(self, value: Any) -> str:

@@ -20,7 +20,7 @@ def _unreadable_row_error(store: Store, error: UnreadableDocument) -> SchemaErro
     data = Doc(error.text).data
     key = store.key_of(data)
     shard = store.shard_of(data) if key and not store.partitions_ignore_key else store.shards[0]
-    where = store.location(shard, key) if key else f"{store.home}*, which begins {error.text[:40]!r},"
+    where = store.location(shard, key) if key else f"{store.home_prefix}*, which begins {error.text[:40]!r},"
     remedy = (
         "Run rlj_om.migrate(), which gives each row a value."
         if isinstance(error, MissingGeneratedValue)

@@ -56,7 +56,7 @@ class Shard:
         self.number = number
         self.prefix = prefix  # how its keys start
         self.slot = slot
-        version, layout = (str(n or "") for n in (store.record.version, store.record.layout))
+        version, layout = (str(n or "") for n in (store.record.version, store.record.layout_version))
         # What every script is told of the shard; lua/lib/shard.lua describes the fields.
         self.wire: dict[str, Any] = {"prefix": prefix, "version": version, "layout": layout}
         self.version_expectation = (version, "HGET", prefix + keys.META, "version")  # the reply, then the command
@@ -133,11 +133,12 @@ class Store(StoreLookups):
     max_copy_bytes = math.inf  # of a row, above which an index with a `copy_prefix` keeps only its key
     document_form: DocumentForm = "exact"
     # Where each row is a key of its own: its type, as TYPE gives it, and what stands round the row's key in its name.
-    row_type = head = tail = ""
+    row_type = row_key_prefix = row_key_suffix = ""
     prefers_scan_to_child_lookups = False  # reading a whole table beats looking up the children of every parent
     _has_shared_reader = False  # a model without Meta.exclusive reads through it
     _model: weakref.ref[type] | None = None
-    unenforced: Sequence[Rule] = ()  # that model's foreign keys by which the table cannot find children yet
+    # That model's foreign keys by which the table cannot find children yet.
+    unenforced_foreign_keys: Sequence[Rule] = ()
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         partitions = record.shape.partitions if self.has_partitions else 1
@@ -149,9 +150,11 @@ class Store(StoreLookups):
         self.partition_path = record.shape.partition_by or self.key_path
         # Whether a row's partition cannot be told from its primary key.
         self.partitions_ignore_key = partitions > 1 and record.shape.partition_by is not None
-        self.home = keys.home(record.prefix, server.cluster)
+        self.home_prefix = keys.home(record.prefix, server.cluster)
         places = [record.prefix + tag for tag in keys.partition_tags(partitions)] if partitions > 1 else []
-        self.shards = [Shard(self, n, prefix, server.slot(prefix)) for n, prefix in enumerate(places or [self.home])]
+        self.shards = [
+            Shard(self, n, prefix, server.slot(prefix)) for n, prefix in enumerate(places or [self.home_prefix])
+        ]
         self._codecs: OwnedCache[Table, Codec] = OwnedCache()
         names = {index: self.set_name(index) for index in record.indexes if index.form in SORTED_SETS}
         self.sets = SortedSets(names, [index for index in names if self.index("interval", *index.paths) == index])
@@ -160,7 +163,11 @@ class Store(StoreLookups):
     def home_shard(self) -> Shard:
         """The shard that has the record. A partitioned table keeps no rows there."""
         first = self.shards[0]
-        return first if first.prefix == self.home else Shard(self, 0, self.home, self.server.slot(self.home))
+        return (
+            first
+            if first.prefix == self.home_prefix
+            else Shard(self, 0, self.home_prefix, self.server.slot(self.home_prefix))
+        )
 
     @cached_property
     def rule_readers(self) -> list[tuple[Rule, Callable[[Doc | None, Doc], Values | None]]]:
@@ -175,11 +182,11 @@ class Store(StoreLookups):
     @property
     def adds_to_feed(self) -> bool:
         """Whether writes go into a feed. Rows that a restore or a conversion copies are no changes."""
-        return bool(self.record.feed) and not (self.record.closed_for or self.record.converting_to)
+        return bool(self.record.feed_lifetime_ms) and not (self.record.closed_for or self.record.converting_to)
 
     def feed_prefix(self, shard: Shard) -> str:
         """Return how the keys start of the feed's stream that gets a shard's changes."""
-        return shard.prefix if self.server.cluster else self.home
+        return shard.prefix if self.server.cluster else self.home_prefix
 
     @property
     def model(self) -> type | None:
@@ -258,8 +265,8 @@ class Store(StoreLookups):
 
     def reads_as_indexed(self, table: Table) -> bool:
         """Tell whether the model reads the values that the indexes hold, so that an index can answer by itself."""
-        # A codec `adapts` if the model differs from the record, so that stored values are changed as they are read.
-        return not self.codec(table).adapts
+        # A codec adapts rows if the model differs from the record, so that stored values are changed as they are read.
+        return not self.codec(table).adapts_rows
 
     # Names and places
 
@@ -415,7 +422,7 @@ class Store(StoreLookups):
                     if new.deadline:
                         self.add_deadline(shard, key, new, commands)
             rows.append((key, old, new, changed))
-        if self.record.feed:
+        if self.record.feed_lifetime_ms:
             self._write_feed(shard, changes, commands)
         self.write_rows(shard, changes, commands)
         self.sets.move(shard.prefix, rows, commands)

@@ -55,4 +55,4 @@ def parse(text: Any) -> dict[str, int]:
 
 def now(table: Table) -> Op[int]:
     """Return the time by the clock of the table's server, in Unix milliseconds."""
-    return with_store(table, lambda store: read_server_time(store.server, store.home))
+    return with_store(table, lambda store: read_server_time(store.server, store.home_prefix))

@@ -299,7 +299,7 @@ class JsonLinesReader(RecordReader):
             if keys not in layouts:
                 if len(layouts) > 1000:
                     layouts.clear()
-                names = self._match_columns(keys, line, keep_unknown=self.table.codec.open)
+                names = self._match_columns(keys, line, keep_unknown=self.table.codec.allows_extra_fields)
                 used = [
                     (position, name, converters.get(name, lambda value: value))
                     for position, name in enumerate(names)
@@ -316,7 +316,7 @@ class ParquetReader(JsonLinesReader):
         return parquet_reading.objects(self.text.path, self._columns_to_read)
 
     def _columns_to_read(self, names: list[str]) -> dict[str, cells.FileField | None]:
-        matched = self._match_columns(names, 0, keep_unknown=self.table.codec.open)
+        matched = self._match_columns(names, 0, keep_unknown=self.table.codec.allows_extra_fields)
         return {name: self.fields.get(field) for name, field in zip(names, matched, strict=True) if field}
 
 

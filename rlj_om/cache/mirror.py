@@ -128,8 +128,8 @@ def _merged(earlier: ShardChanges | None, later: ShardChanges) -> ShardChanges:
         return later
     rows = {**earlier.rows, **later.rows}
     old_rows = [*earlier.old_rows, *later.old_rows]
-    if earlier.missed or later.missed or len(rows) > _MOST_CHANGED_ROWS or len(old_rows) > _MOST_WRITES:
-        return later._replace(rows={}, old_rows=(), missed=True)
+    if earlier.has_gap or later.has_gap or len(rows) > _MOST_CHANGED_ROWS or len(old_rows) > _MOST_WRITES:
+        return later._replace(rows={}, old_rows=(), has_gap=True)
     return later._replace(rows=rows, old_rows=old_rows)
 
 
@@ -145,6 +145,7 @@ class _Listener:
         self._index_versions: dict[Shard, int | None] = {}  # as of `since`, for the shards that have had news
 
     def __call__(self, news: list[ShardChanges]) -> None:
+        """Gather the follower's changes, and hand them to the mirror once the follower has caught up."""
         for change in news:
             self._pending[change.shard] = _merged(self._pending.get(change.shard), change)
         mirror, subscription = self._mirror(), self.subscription
@@ -218,6 +219,7 @@ class Mirror:
         return False
 
     def _load(self, copy: TableCopy) -> Op[None]:
+        """Load a table page by page. Give it up if it proves too large, or another library writes it."""
         if (yield from self._is_still_too_large(copy)):
             self._drop(copy)
             self._paused_until[copy.table] = time.monotonic() + _PAUSE_WHEN_TOO_LARGE
@@ -244,6 +246,7 @@ class Mirror:
                     _close_all(self._subscriptions)
 
     def _drop_if_too_large(self, copy: TableCopy) -> bool:
+        """Drop a copy that is over `max_bytes` even without its kept groups, and pause its loading. Tell if so."""
         if copy.bytes_left() >= 0:
             return False
         copy.forget_groups()
@@ -310,24 +313,24 @@ class Mirror:
             yield from self._follow(members, generation)
         marker, asked_at = horizon.marker, time.monotonic()
         changes = yield from read_changes(self.server, wanted)
-        while not all(change.is_current or change.missed for change in changes):
+        while not all(change.is_current or change.has_gap for change in changes):
             marker, asked_at = horizon.marker, time.monotonic()
             wanted = [
-                (shard, None if since is None or change.missed else change.position)
+                (shard, None if since is None or change.has_gap else change.position)
                 for (shard, since), change in zip(wanted, changes, strict=True)
             ]
             changes = list(map(_merged, changes, (yield from read_changes(self.server, wanted))))
         for change in changes:
-            if change.outdated:
+            if change.has_new_record:
                 catalog.forget(change.shard.prefix)
         own = dict(zip(shards, changes[len(others) :], strict=True))
         for shard, index_version in zip(shards, index_versions, strict=True):
             if has_unlogged_writes(index_version, own[shard]):
-                own[shard] = own[shard]._replace(missed=True)
+                own[shard] = own[shard]._replace(has_gap=True)
                 shard.shard.remember_index_health(b"{}")  # with no clean audit to go by, the next script makes one
         with lock:
             for copy in members:
-                if not self._drop_if_written_by_others(copy) and any(own[shard].missed for shard in copy.shards):
+                if not self._drop_if_written_by_others(copy) and any(own[shard].has_gap for shard in copy.shards):
                     self._drop_lost(copy)
             if generation != self.generation:
                 return None
@@ -340,7 +343,7 @@ class Mirror:
             is_done = self._apply_one_step()
         if not is_done:
             yield from self._apply_the_rest()
-        return None if generation != self.generation or any(change.outdated for change in changes) else changes
+        return None if generation != self.generation or any(change.has_new_record for change in changes) else changes
 
     def take_news(
         self,
@@ -357,7 +360,7 @@ class Mirror:
             members = self._members()
             if generation != self.generation:
                 return
-            if any(change.missed for change in news.values()):  # the next reader mends that, and subscribes again
+            if any(change.has_gap for change in news.values()):  # the next reader mends that, and subscribes again
                 self._followed_generation = 0
                 _close_all(self._subscriptions)
                 return

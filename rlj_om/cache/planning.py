@@ -33,19 +33,20 @@ class MemoryPlan(NamedTuple):
 
 
 def _reads_whole_table(step: ReadStep) -> bool:
-    is_looked_up = isinstance(step, JoinStep) and step.how != "load"
+    is_looked_up = isinstance(step, JoinStep) and step.method != "load"
     return step.access.rank == access.ALL and not (is_looked_up or step.access.ranked_parts)
 
 
 def plan_in_memory(spec: Spec, bare: bool, stores: Mapping[Table, Store], on_server: QueryPlan) -> MemoryPlan:
     """Plan a query again, with each cached table's copy in place of its store."""
     if not isinstance(on_server, PagedPlan) or any(isinstance(item, NearestClause) for item in walk(spec)):
-        return MemoryPlan([], [], False)
+        return MemoryPlan(candidates=[], scanned=[], server_scans=False)
     roots = [plan.root for plan in on_server.candidates]
     is_answered_by_index = isinstance(on_server, IndexCountPlan) or bool(roots[0].summary)
     server_scans = all(map(_reads_whole_table, roots)) and not is_answered_by_index
     if not (server_scans or all(table.cache for table in stores)):
-        return MemoryPlan([], [], False)  # the script that reads the other tables' few rows also brings their matches
+        # The script that reads the other tables' few rows also brings their matches.
+        return MemoryPlan(candidates=[], scanned=[], server_scans=False)
     in_memory = {table: MemoryStore(store, table) if table.cache else store for table, store in stores.items()}
     plan = plan_query(spec, in_memory, bare)
     assert isinstance(plan, PagedPlan)
@@ -69,7 +70,12 @@ def _with_models_built_last(plan: PhysicalPlan, spec: Spec, bare: bool) -> Physi
         isinstance(step, NestedLeftJoinStep) or (isinstance(step, JoinStep) and not step.is_to_one)
         for step in plan.steps
     )
-    if not isinstance(parser, ModelParser) or spec.includes or repeats_rows or not (plan.may_drop_rows or spec.paged):
+    if (
+        not isinstance(parser, ModelParser)
+        or spec.includes
+        or repeats_rows
+        or not (plan.may_drop_rows or spec.has_limit_or_offset)
+    ):
         return plan
     assert isinstance(root.store, MemoryStore)
     used = {

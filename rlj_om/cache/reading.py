@@ -80,7 +80,7 @@ def _caught_up(catalog: Catalog, tables: _Tables) -> Op[CacheSnapshot | None]:
                 return None
             copies.append(copy)
         changes = yield from held.catch_up(catalog, tables.other_shards)
-        if any(catalog.bound.get(table) is not store for table, store in tables.stores.items()):
+        if any(catalog.bound_stores.get(table) is not store for table, store in tables.stores.items()):
             return None  # a record has changed, or may have
         with mirror.lock:
             if changes is None or held.has_backlog or any(held.copies.get(copy.table) is not copy for copy in copies):
@@ -121,9 +121,9 @@ def _route(catalog: Catalog, query: BoundQuery) -> Op[_Route | None]:
         on_server = yield from answers.cached_plan(catalog, query)
         stores = yield from catalog.bind_all(tables)
         has_subqueries = isinstance(on_server, SubqueriesFirstPlan)
-        plan = None if has_subqueries else plan_in_memory(query.spec, query.bare, stores, on_server)
+        plan = None if has_subqueries else plan_in_memory(query.spec, query.gives_single_items, stores, on_server)
         route = _Route(_Tables.of(stores), plan._replace(shortcut=None) if plan and has_search(query.params) else plan)
-    routes[query.spec, query.bare] = route
+    routes[query.spec, query.gives_single_items] = route
     return route
 
 
@@ -145,7 +145,7 @@ def answer_with(answer: Answer[T], catalog: Catalog, query: BoundQuery) -> Op[T]
 
 def _answer_with(answer: Answer[T], catalog: Catalog, query: BoundQuery) -> Op[T]:
     """Answer a small query straight from fresh copies, and any other in the general way."""
-    route = catalog.caches.of(_ROUTES).get((query.spec, query.bare), _NOT_ROUTED)
+    route = catalog.caches.of(_ROUTES).get((query.spec, query.gives_single_items), _NOT_ROUTED)
     if route is _NOT_ROUTED:
         return (yield from _answer_by_snapshot(answer, catalog, query, None, is_known=False))
     if route and route.plan and route.plan.shortcut and answer is answers.rows:

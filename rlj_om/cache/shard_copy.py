@@ -50,6 +50,7 @@ class _ValueIndex:
         return [(key, self._token(value)) for key, value in entries] if self._token else entries
 
     def add(self, rows: Mapping[str, Doc]) -> None:
+        """List each row's key under its values. A value's only key is held as it is, and several in a dict."""
         entries = self._entries(rows)
         self._entry_count += len(entries)
         for key, value in entries:
@@ -61,6 +62,7 @@ class _ValueIndex:
                 self._key_set_count += 1
 
     def remove(self, rows: Mapping[str, Doc]) -> None:
+        """Take each row's key from under its values, and forget a value that has no key left."""
         entries = self._entries(rows)
         self._entry_count -= len(entries)
         for key, value in entries:

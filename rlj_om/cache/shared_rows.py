@@ -71,6 +71,7 @@ def model_copier(store: Store, table: Table) -> Callable[[list[Any]], list[Any] 
     values_of = code.function("rs", f"return [{{{items}}} for r in rs]")(())
 
     def copy_values(rows: list[Any]) -> list[Any] | None:
+        """Build models from the rows' parsed values, or return None if some row does not hold all of its model's."""
         if len(rows) == 1 and rows[0].rlj_is_whole_model:
             made = pydantic_classes.model_with_values(model, values_of(rows)[0])
             codec.remember(made, rows[0].rlj_document, birth)

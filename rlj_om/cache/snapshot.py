@@ -63,7 +63,7 @@ class CacheSnapshot(Snapshot):
         """Return the plan that reads from memory, unless the server's should cost less."""
         if has_search(bound_query.params):
             return on_server
-        plans, key = self._catalog.caches.of(_MEMORY_PLANS), (bound_query.spec, bound_query.bare)
+        plans, key = self._catalog.caches.of(_MEMORY_PLANS), (bound_query.spec, bound_query.gives_single_items)
         known = plans.get(key)
         if known is None or known[0].slots != on_server.slots:
             stores = {table: self._stores[table] for table in tables_in(bound_query.spec)}
@@ -135,7 +135,7 @@ class CacheSnapshot(Snapshot):
                 if not left or is_done():
                     return
                 yield YIELD_TO_LOOP
-        yield from take([], True)
+        yield from take([], True)  # no more rows will come
 
     def _from_shared(self, fetch: ReadStep, rows: list[Any]) -> Op[list[Any]]:
         """Return the step's own rows for some shared ones."""

@@ -17,7 +17,7 @@ def copy_older_expiring_rows(store: Store) -> Op[None]:
 
     Writers keep those copies from the moment that the record has a feed, so this comes after that moment.
     """
-    if not (store.record.feed and (store.expires_natively or store.record.shape.hashes)):
+    if not (store.record.feed_lifetime_ms and (store.expires_natively or store.record.shape.hashes)):
         return
     home = store.home_shard
 

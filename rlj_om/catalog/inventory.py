@@ -34,9 +34,10 @@ def table_prefixes(server: Server, known: Collection[str], start: str = "") -> O
         yield from server.open(first)
     # On a cluster all records share a slot, but for those whose prefix has a hash tag of its own.
     homes = [keys.home(prefix, server.cluster) for prefix in known]
-    if server.routed:  # a cluster whose nodes we address ourselves. Tags spread over the slots reach every node
+    # Where we address a cluster's nodes ourselves, tags spread over the slots reach every node.
+    if server.routes_to_nodes:
         homes = [first + tag for tag in keys.partition_tags(256)] + homes
-    node_of = server.owner if server.routed else server.slot
+    node_of = server.owner if server.routes_to_nodes else server.slot
     ending = keys.home("", server.cluster) + keys.META
     names: set[bytes] = set()
     for home in {node_of(home): home for home in homes}.values():

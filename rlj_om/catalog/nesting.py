@@ -76,17 +76,21 @@ def _exclude(records: RecordKeeper, prefix: str, inner: tuple[str, ...]) -> Op[N
     """Add the inner prefixes to the record of the table at `prefix`, and replace its RediSearch index to match."""
     while inner:
         store = yield from records.load(prefix)
-        if not store or set(inner) <= set(store.record.nested):
+        if not store or set(inner) <= set(store.record.nested_prefixes):
             return
-        record = choice.revised(store.record, nested=tuple(sorted({*store.record.nested, *inner})))
+        record = choice.revised(store.record, nested_prefixes=tuple(sorted({*store.record.nested_prefixes, *inner})))
         if not store.shares_rows:  # its rows are not keys of their own, so it has no RediSearch index
-            yield from records.change_record(store, nested=record.nested)
+            yield from records.change_record(store, nested_prefixes=record.nested_prefixes)
             continue
         yield from _refuse_shared_keys(store, inner)
-        old, name = store.record.search, record.search
+        old, name = store.record.search_index_name, record.search_index_name
         yield from search_index.create(choice.store_of(record, records.server), name)
         others = [search for search in record.unused_search_indexes if search != name]
-        changed = {"nested": record.nested, "search": name, "unused_search_indexes": (*others, old)}
+        changed = {
+            "nested_prefixes": record.nested_prefixes,
+            "search_index_name": name,
+            "unused_search_indexes": (*others, old),
+        }
         if switched := (yield from records.change_record(store, breaks_reads=True, **changed)):
             yield from search_index.drop(records.server, old)
             yield from records.change_record(switched, unused_search_indexes=tuple(others))

@@ -253,10 +253,13 @@ def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
 
 def _row_keys(store: Store, names: list[bytes]) -> list[str | None]:
     """Return the primary key in each Redis key, or None for one that is not a row of this table."""
-    # A row's Redis key is `head`, its primary key and `tail`. `nested` has the prefixes of other tables inside it.
-    start, end, nested = len(store.head), -len(store.tail) or None, store.record.nested
+    # The record's `nested_prefixes` are those of other tables whose keys start with this one's prefix.
+    start, end, nested = len(store.row_key_prefix), -len(store.row_key_suffix) or None, store.record.nested_prefixes
     texts = [name.decode(errors="replace") for name in names]
-    return [text[start:end] if text.endswith(store.tail) and not text.startswith(nested) else None for text in texts]
+    return [
+        text[start:end] if text.endswith(store.row_key_suffix) and not text.startswith(nested) else None
+        for text in texts
+    ]
 
 
 def scan_row_keys(store: Store, take: Callable[[Shard, list[str]], Op[Any]]) -> Op[None]:
@@ -268,7 +271,7 @@ def scan_row_keys(store: Store, take: Callable[[Shard, list[str]], Op[Any]]) -> 
         if own := [key for key in _row_keys(store, names) if key is not None]:
             yield from take(store.shards[0], own)
 
-    return scan_keys(store.shards[0], store.head, store.row_type, named)
+    return scan_keys(store.shards[0], store.row_key_prefix, store.row_type, named)
 
 
 def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]], timed: bool = False) -> Op[None]:
@@ -286,7 +289,7 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
     store, pace = shard.store, StepSizer(2 * ITEMS_PER_STEP)
 
     def step(cursor: bytes) -> Command:
-        scanning = _scan_command(cursor, prefix_pattern(store.head), store.row_type)
+        scanning = _scan_command(cursor, prefix_pattern(store.row_key_prefix), store.row_type)
         # Our script's own command runs the SCAN. It gives the cursor, the names, the documents of the first
         # `pace.size` names and, if `timed`, their deadlines.
         return ("SCANROWS", shard.packed, pace.size, int(timed), *scanning)

@@ -58,7 +58,7 @@ def start_building(store: Store, name: str) -> Op[None]:
     """Creates the index if it is missing. RediSearch fills it in the background."""
     for command in store.create_index_commands(name):
         if error := (yield from _create(store.server, *command)):
-            raise store.server.explain(store.server.seed, error, store.home, unsure=False)
+            raise store.server.explain(store.server.seed, error, store.home_prefix, unsure=False)
 
 
 def create(store: Store, name: str) -> Op[int]:
@@ -137,7 +137,7 @@ def drop(server: Server, name: str) -> Op[None]:
 
 def replacement_name(store: Store) -> str | None:
     """Return the name of the index that the record calls for, if queries use another."""
-    return name if (name := store.index_name(store.record)) != store.record.search else None
+    return name if (name := store.index_name(store.record)) != store.record.search_index_name else None
 
 
 def _count_command(name: str, query: str) -> tuple[Any, ...]:
@@ -149,18 +149,20 @@ def count_foreign_rows(store: Store) -> Op[int | None]:
     # Only the search backend keeps rows where other libraries can write them.
     if not store.shares_rows:
         return 0
-    if not (yield from index_info(store.server, store.record.search)):
+    if not (yield from index_info(store.server, store.record.search_index_name)):
         yield from run_on_shard(store.shards[0], [])  # another migration may have replaced it
         return None
-    [[count]] = yield from run_on_shard(store.shards[0], [_count_command(store.record.search, FOREIGN_QUERY)])
+    [[count]] = yield from run_on_shard(
+        store.shards[0], [_count_command(store.record.search_index_name, FOREIGN_QUERY)]
+    )
     return int(count)
 
 
 def has_our_rows(store: Store) -> Op[bool]:
     """Return whether this library wrote any of the rows. The table need not have its record yet."""
     # `FOREIGN_QUERY` matches the rows that other libraries wrote.
-    counts = [_count_command(store.all_rows_index, "*"), _count_command(store.record.search, FOREIGN_QUERY)]
-    [rows], [foreign] = yield from run_commands(store.server, store.home, counts)
+    counts = [_count_command(store.all_rows_index, "*"), _count_command(store.record.search_index_name, FOREIGN_QUERY)]
+    [rows], [foreign] = yield from run_commands(store.server, store.home_prefix, counts)
     return bool(rows > foreign)
 
 
@@ -171,7 +173,7 @@ def may_have_foreign_rows(store: Store) -> Op[bool]:
 
 def may_leave_rows_out(store: Store) -> Op[bool]:
     """Return whether RediSearch has refused a row, or has an index of the table that is yet to see them all."""
-    found = (yield from index_info(store.server, store.record.search)) if store.all_rows_index else None
+    found = (yield from index_info(store.server, store.record.search_index_name)) if store.all_rows_index else None
     if found is None or replacement_name(store):
         return bool(store.all_rows_index)
     return bool(int(found[b"hash_indexing_failures"]) or int(found[b"indexing"]) or _is_abandoned(found))

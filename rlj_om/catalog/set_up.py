@@ -57,7 +57,9 @@ def with_fields(record: TableRecord, table: Table, fields: Fields) -> TableRecor
 def new_record(table: Table, backend: Backend) -> TableRecord:
     """Return the record of an empty table for the model."""
     now = new_version()
-    record = TableRecord(FORMAT, backend, table.name, table.prefix, table.shape, table_id=now, version=now, layout=now)
+    record = TableRecord(
+        FORMAT, backend, table.name, table.prefix, table.shape, table_id=now, version=now, layout_version=now
+    )
     record = replace(record, tenant=tenants.current.get(), secret=new_secret())
     record = replace(record, key_names=table.key_names, rules=table.rules, fields=initial_fields(table, has_rows=False))
     return on_backend(record, table, backend)
@@ -65,7 +67,7 @@ def new_record(table: Table, backend: Backend) -> TableRecord:
 
 def empty_store(server: Server, table: Table) -> BucketStore:
     """Return a store with no rows, which is current for as long as the table has no record."""
-    return BucketStore(replace(new_record(table, "buckets"), version=0, layout=0), server)
+    return BucketStore(replace(new_record(table, "buckets"), version=0, layout_version=0), server)
 
 
 def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[TableRecord]:
@@ -73,17 +75,19 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
     has_rows = bool((yield from find_bucket_rows_key(server, table)))
     record = new_record(table, "buckets" if has_rows else (yield from choose_backend(server, table, wanted())))
     if nested := (yield from nesting.inner_prefixes(server, table)):
-        record = choice.revised(record, nested=nested)
+        record = choice.revised(record, nested_prefixes=nested)
     for_existing_rows = with_fields(record, table, initial_fields(table, has_rows=True))
     record = for_existing_rows if has_rows else record
     # With `shares_rows` (the search backend) redis-om's rows are read in place, and building the index finds them.
     if (store := choice.store_of(record, server)).shares_rows:
-        failures = yield from search_index.create(store, record.search)
+        failures = yield from search_index.create(store, record.search_index_name)
         rows = int(((yield from search_index.index_info(server, store.all_rows_index)) or {}).get(b"num_docs", 0))
         if failures or rows:
-            if for_existing_rows.search != record.search:
-                yield from search_index.drop(server, record.search)
-                yield from search_index.create(choice.store_of(for_existing_rows, server), for_existing_rows.search)
+            if for_existing_rows.search_index_name != record.search_index_name:
+                yield from search_index.drop(server, record.search_index_name)
+                yield from search_index.create(
+                    choice.store_of(for_existing_rows, server), for_existing_rows.search_index_name
+                )
             record = for_existing_rows
         has_rows = yield from search_index.has_our_rows(choice.store_of(record, server))
     elif table.hashes and (key := (yield from find_redis_om_hash(server, record))):
@@ -147,11 +151,11 @@ def find_bucket_rows_key(server: Server, table: Table) -> Op[str | None]:
 def _first_key(server: Server, record: TableRecord, kind: str) -> Op[str | None]:
     """Returns a key of this type among those that redis-om would take for the table's rows, on any node."""
     pattern = prefix_pattern(record.row_affixes[0])
-    # A cluster is `routed` if we address its nodes ourselves. Otherwise a proxy stands in front of it.
-    if server.cluster and not server.routed:
+    # Unless we address a cluster's nodes ourselves, a proxy stands in front of it.
+    if server.cluster and not server.routes_to_nodes:
         return (yield from _first_key_behind_proxy(server, record, pattern, kind))
-    for home in server.key_on_each_node(record.prefix) if server.routed else [record.prefix]:
-        if found := (yield from find_keys(server, home, pattern, kind, unless=record.nested)):
+    for home in server.key_on_each_node(record.prefix) if server.routes_to_nodes else [record.prefix]:
+        if found := (yield from find_keys(server, home, pattern, kind, unless=record.nested_prefixes)):
             return found[0]
     return None
 
@@ -165,7 +169,7 @@ def _first_key_behind_proxy(server: Server, record: TableRecord, pattern: str, k
             raise server.explain(server.seed, exchange.error, record.prefix, unsure=False)
         cursor, names = exchange.reply
         found = (name.decode(errors="replace") for name in names)
-        key = next((key for key in found if not key.startswith(record.nested)), None)
+        key = next((key for key in found if not key.startswith(record.nested_prefixes)), None)
         if key or cursor == b"0":
             return key
 
@@ -190,5 +194,5 @@ def find_redis_om_document(server: Server, record: TableRecord) -> Op[str | None
 
 def _find_redis_om_row(server: Server, table: Table) -> Op[str | None]:
     """Return the key of a row that redis-om stored for this model, if there is one."""
-    record = replace(new_record(table, "buckets"), nested=(yield from nesting.inner_prefixes(server, table)))
+    record = replace(new_record(table, "buckets"), nested_prefixes=(yield from nesting.inner_prefixes(server, table)))
     return (yield from (find_redis_om_hash if table.hashes else find_redis_om_document)(server, record))

@@ -44,22 +44,22 @@ class Catalog:
         self.tenant = tenant
         self.backend = backend  # for new tables: auto, search or buckets
         self.sweep_after = 0.0  # when expired rows may next be cleared away
-        self.expiring: dict[str, float] = {}  # by key prefix: when a table is next likely to have some
+        self.next_expiry_by_table: dict[str, float] = {}  # by key prefix: when a table is next likely to have some
         self._stores: dict[str, Store] = {}
         # All derived from the records, so all dropped when one of them changes.
-        self.bound: OwnedCache[Table, Store] = OwnedCache()
+        self.bound_stores: OwnedCache[Table, Store] = OwnedCache()
         self.related_cache: OwnedCache[Table, RelatedStores] = OwnedCache()
         self.caches = DerivedCaches()
 
     def forget(self, prefix: str = "") -> None:
         """Drop the cached record that covers this key prefix, or all records, and everything derived from any."""
         self._stores = {p: s for p, s in list(self._stores.items()) if prefix and not prefix.startswith(p)}
-        self.bound, self.related_cache, self.caches = OwnedCache(), OwnedCache(), DerivedCaches()
+        self.bound_stores, self.related_cache, self.caches = OwnedCache(), OwnedCache(), DerivedCaches()
 
     def expect_expiry(self, store: Store, seconds: float) -> None:
         """Note that one of the table's rows expires in so many seconds, so that a later call clears it away."""
         prefix, when = store.record.prefix, time.monotonic() + seconds
-        self.expiring[prefix] = min(self.expiring.get(prefix, when), when)
+        self.next_expiry_by_table[prefix] = min(self.next_expiry_by_table.get(prefix, when), when)
 
     def store_of(self, record: TableRecord) -> Store:
         """Make a store for a record on this catalog's server, without caching it."""
@@ -106,7 +106,7 @@ class Catalog:
             else:
                 store.shards[0].wire["failures"] = failure.detail
         elif failure.status == "noindex" and store and store.shares_rows:
-            yield from search_index.create(store, store.record.search)
+            yield from search_index.create(store, store.record.search_index_name)
             self.forget(failure.prefix)  # its count of failures starts again
         elif failure.status != "lost":
             self.forget(failure.prefix)
@@ -140,12 +140,12 @@ class Catalog:
         # Whoever changed the record may not have told every partition, nor those that a conversion empties.
         partitioned = BucketStore(record, self.server) if record.converting_to or record.backend_to_remove else store
         for shard in partitioned.shards:
-            if shard.prefix != store.home:
+            if shard.prefix != store.home_prefix:
                 [version] = yield from run_commands(
                     self.server, shard.prefix, [("HGET", shard.prefix + keys.META, "version")]
                 )
                 if int(version or 0) < record.version:
-                    args = RecordArguments(shard.prefix, record.version, record.layout)
+                    args = RecordArguments(shard.prefix, record.version, record.layout_version)
                     yield from run_script(self.server, ScriptCall(sources.RECORD, shard.prefix, args))
         if len(self._stores) > MOST_CACHED:
             self.forget()
@@ -155,8 +155,8 @@ class Catalog:
 
     def bind(self, table: Table) -> Op[Store]:
         """Return the store to read a model from, setting its table up if need be."""
-        if table in self.bound:
-            return self.bound[table]
+        if table in self.bound_stores:
+            return self.bound_stores[table]
         try:
             store = yield from self.compatible_store(table, writing=False)
         except UnreachableError:
@@ -170,10 +170,10 @@ class Catalog:
             ):
                 raise
             store = set_up.empty_store(self.server, table)
-        if len(self.bound) + self.caches.size() > MOST_CACHED:
+        if len(self.bound_stores) + self.caches.size() > MOST_CACHED:
             self.forget()
         store.note_reader(table)
-        self.bound[table] = store
+        self.bound_stores[table] = store
         return store
 
     def bind_all(self, tables: Iterable[Table]) -> Op[dict[Table, Store]]:
@@ -196,7 +196,7 @@ class Catalog:
 
     def _forget_or_refuse(self, store: Store, reason: str, cached: bool) -> None:
         """Raise SchemaError, unless the record was a cached one: another process may have changed it since."""
-        self.forget(store.home)
+        self.forget(store.home_prefix)
         if not cached:
             raise SchemaError(reason)
 
@@ -254,18 +254,18 @@ class Catalog:
             return (yield from self.related(table))
         for known in (*descendants, table):
             if member := related.get(known.prefix):
-                member.model, member.unenforced = known.model, _unenforced_foreign_keys(known, member)
+                member.model, member.unenforced_foreign_keys = known.model, _unenforced_foreign_keys(known, member)
         cache[table] = related
         return related
 
     def _start_feed(self, table: Table, store: Store) -> Op[None]:
         """Have every writer keep changes for as long as the model asks. Only a migration makes that shorter."""
         store.require_exclusive(table, "Meta.feed")
-        # `feed` is the milliseconds for which changes are kept: as the model asks in `table`, as stored in `record`.
+        # `table.feed` is the milliseconds for which the model asks that changes be kept.
         if store.record.format < FORMAT:  # an older version may be writing, which would leave gaps
             log.warning("%s keeps no feed until rlj_om.migrate() has been run.", table.name)
-        elif store.record.feed < table.feed:
-            yield from self.change_record(store, feed=table.feed)
+        elif store.record.feed_lifetime_ms < table.feed:
+            yield from self.change_record(store, feed_lifetime_ms=table.feed)
         yield from feed_start.copy_older_expiring_rows((yield from self.bind(table)))
 
     def _register_descendants(self, table: Table, store: Store, descendants: list[Table]) -> Op[None]:
@@ -341,7 +341,7 @@ class Catalog:
     def _write_record(self, record: TableRecord, expected: int | str) -> Op[bool]:
         """Store the record if the stored version is `expected` ("" for none). Return whether it was stored."""
         home = keys.home(record.prefix, self.server.cluster)
-        args = RecordArguments(home, record.version, record.layout, expected, msgspec.json.encode(record))
+        args = RecordArguments(home, record.version, record.layout_version, expected, msgspec.json.encode(record))
         reply = DoneReply._make((yield from run_script(self.server, ScriptCall(sources.RECORD, home, args))))
         self.forget(home)
         return bool(reply.done)
@@ -353,8 +353,9 @@ class Catalog:
         """
         old = store.record
         version = set_up.new_version(old.version)
-        # Every script compares `version`. A read that is under way goes on for as long as `layout` stays the same.
-        record = replace(old, version=version, layout=version if breaks_reads else old.layout, **fields)
+        # Every script compares `version`. A read that is under way goes on for as long as `layout_version` stays the
+        # same.
+        record = replace(old, version=version, layout_version=version if breaks_reads else old.layout_version, **fields)
         record = replace(record, secret=old.secret or set_up.new_secret())
         return (yield from self._cache_record(record)) if (yield from self._write_record(record, old.version)) else None
 

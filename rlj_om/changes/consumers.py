@@ -173,7 +173,7 @@ class Consumer(ItemSource[Change[Any]]):
     def _next(self) -> Op[Change[Any] | Wait]:
         """Make one attempt at `poll`."""
         reader = self._reader
-        home = (yield from store_with_feed(reader.catalog, reader.table)).home
+        home = (yield from store_with_feed(reader.catalog, reader.table)).home_prefix
         if not self._lease or self._lease.is_from_parent_process:
             self._lease, self._stored, self._outstanding = _Lease(reader.catalog, home, self._name), None, None
         yield from self._settle_position(self._lease)

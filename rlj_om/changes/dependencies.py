@@ -20,7 +20,7 @@ _MOST_JOIN_KEYS = 100_000  # that are kept for one step. With more, any row that
 class Dependencies(Snapshot):
     """A snapshot that notes each step's filter and join keys, and when the first row that it gave will expire."""
 
-    watched = True
+    is_in_transaction = True
 
     def __init__(self, server: Server, slots: dict[int, list[Shard]]) -> None:
         super().__init__(server, slots)
@@ -65,7 +65,7 @@ def _row_test(step: ReadStep, params: Params, join_keys: set[Any] | None) -> Row
     """Return the test of whether any of some rows passes a step's filter, and has one of its join keys."""
     if _is_ranked(step, params):
         return list
-    keep: RowTest = step.keep(params) if step.keep else list
+    keep: RowTest = step.make_filter(params) if step.make_filter else list
     if join_keys is None or not isinstance(step, JoinStep):
         return keep
     keys_of = step.right_keys(params)
@@ -84,7 +84,7 @@ def _any_of(tests: list[RowTest]) -> RowTest:
 
 def changed_page(changes: Sequence[ShardChanges]) -> bytes | None:
     """Return every version of the changed rows as a page, or None if filters cannot tell what the changes mean."""
-    if any(change.missed for change in changes):
+    if any(change.has_gap for change in changes):
         return None
     old = [text for change in changes for _, text in change.old_rows if text]
     page = join_page(old + [text for change in changes for text in change.rows.values() if text])

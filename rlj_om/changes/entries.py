@@ -48,10 +48,10 @@ class EntryReader:
         self._give_up_retired_names(data)
         for field in sorted(self._store.record.fields, key=lambda field: len(field.names)) if data else ():
             name, convert = field.names[-1], conversion_to(field.type) if field.was_retyped_by_rewrite else None
-            if not (field.was or field.earlier_defaults or convert):
+            if not (field.earlier_names or field.earlier_defaults or convert):
                 continue
             default = field.default_at(self._committed_at) if field.earlier_defaults else ""
-            earlier_names = self._own_earlier_names(field) if field.was else []
+            earlier_names = self._own_earlier_names(field) if field.earlier_names else []
             for holder in objects_at(data, field.names[:-1]):
                 for earlier in earlier_names:
                     if earlier in holder:
@@ -87,12 +87,12 @@ class EntryReader:
     def _own_earlier_names(self, field: StoredField) -> list[str]:
         """List, latest first, the earlier names of a field that can mean no other field."""
         if field.rename_stage:
-            return [field.was[-1]]
+            return [field.earlier_names[-1]]
         parent = field.names[:-1]
         others = [other for other in self._store.record.fields if other is not field and other.names[:-1] == parent]
-        taken = {name for other in others for name in (other.names[-1], *other.was)}
+        taken = {name for other in others for name in (other.names[-1], *other.earlier_names)}
         taken |= {retired.names[-1] for retired in self._store.record.retired_names if retired.names[:-1] == parent}
-        return [name for name in reversed(field.was) if name not in taken]
+        return [name for name in reversed(field.earlier_names) if name not in taken]
 
     def _model(self, data: Data) -> Any:
         """Return the model for some values. It counts as read from them, so writing it loses no later change."""

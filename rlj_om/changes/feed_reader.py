@@ -38,12 +38,12 @@ class _StoredChange(NamedTuple):
 def store_with_feed(catalog: Catalog, table: Table) -> Op[Store]:
     """Return the table's store, with the feed that its model declares started. Raise SchemaError if it has none."""
     store = yield from catalog.bind(table)
-    if not store.record.feed:
+    if not store.record.feed_lifetime_ms:
         catalog.forget(table.prefix)
         if table.feed:
             yield from catalog.related(table)
         store = yield from catalog.bind(table)
-    if not store.record.feed:
+    if not store.record.feed_lifetime_ms:
         remedy = "Run rlj_om.migrate()" if table.feed else f"Declare {table.name}.Meta.feed = timedelta(days=7)"
         raise SchemaError(f"{table.name} keeps no feed. {remedy}, and it will have the changes from then on.")
     store.require_exclusive(table, "Meta.feed")

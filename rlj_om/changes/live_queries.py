@@ -95,7 +95,7 @@ class LiveQuery:
 
     def __init__(self, read: WatchedRead, key: Hashable) -> None:
         self.read = read
-        self.answer = Answer(0, [], None, False)
+        self.answer = Answer(number=0, rows=[], summary=None, is_shared=False)
         self.steps: list[ReadStep] = []  # those of the last run
         self._key = key
         self._watchers: set[Wake] = set()
@@ -177,8 +177,8 @@ class LiveQuery:
             self._is_running = False
             if self._is_stale or len(self._watchers) > 1:
                 self._wake_watchers()
-        if dependencies.due:
-            yield from expiry.sweep(self.read.catalog, dependencies.due)
+        if dependencies.shards_to_sweep:
+            yield from expiry.sweep(self.read.catalog, dependencies.shards_to_sweep)
 
     def _attempt(self) -> Op[tuple[list[Any], Dependencies]]:
         """Follow the query's tables, and then run it once."""

@@ -63,6 +63,7 @@ def items_of(source: ItemSource[T]) -> Generator[T, None, None]:
     context = _context_outside_transaction()
 
     def items() -> Generator[T, None, None]:
+        """Yield each item that the source has, and between them sleep until it wakes us or its wait is over."""
         woken = threading.Event()
         source.wake = lambda: None if woken.is_set() else woken.set()
         try:
@@ -86,6 +87,7 @@ def async_items_of(source: ItemSource[T]) -> AsyncGenerator[T, None]:
     context = _context_outside_transaction()
 
     async def items() -> AsyncGenerator[T, None]:
+        """Yield each item that the source has, and between them await its waking, which any thread may do."""
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         is_wake_on_its_way = False
 

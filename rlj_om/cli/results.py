@@ -26,9 +26,8 @@ Row = tuple[Any, ...]
 
 def show(names: list[str], rows: Iterator[Row], output_format: str) -> None:
     """Write rows to standard output as they come, in the format "table", "csv" or "jsonl"."""
-    first = list(
-        islice(rows, _ROWS_MEASURED if output_format == "table" else 1)
-    )  # so a query that fails prints no header
+    # So a query that fails prints no header.
+    first = list(islice(rows, _ROWS_MEASURED if output_format == "table" else 1))
     if output_format == "table":
         lines = _table(names, first, rows)
         sys.stdout.buffer.writelines(line.encode(sys.stdout.encoding, "backslashreplace") for line in lines)

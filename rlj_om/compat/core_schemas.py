@@ -142,9 +142,8 @@ def _rebuild_through_init(reading: bool, model: Any) -> Any:
     """Build a validated model again through its class's own `__init__`, from its values."""
     cls: Any = type(model)
     made = cls.__new__(cls)
-    vars(made)["__pydantic_validator__"] = _validator_for_init(
-        cls, reading
-    )  # BaseModel.__init__ calls it, and so clears it
+    # BaseModel.__init__ calls it, and so clears it.
+    vars(made)["__pydantic_validator__"] = _validator_for_init(cls, reading)
     made.__init__(**{**(model.model_extra or {}), **vars(model)})
     return made
 

@@ -238,10 +238,10 @@ class Spec(NamedTuple):
     select: tuple[Term | Source, ...] = ()  # a source stands for its model; nothing, for all the models
     distinct: bool = False
     order: tuple[SortKey, ...] = ()
-    paged: bool = False  # it has a limit or an offset, so the order must be total
+    has_limit_or_offset: bool = False  # it has a limit or an offset, so the order must be total
     includes: tuple[IncludeClause, ...] = ()
     nearest: NearestClause | None = None
-    counting: bool = False  # only the number of rows is wanted
+    wants_only_count: bool = False  # only the number of rows is wanted
     links: tuple[Source, ...] = ()  # link tables that a relation has joined, whose rows are not returned
 
     @property
@@ -255,7 +255,7 @@ class Spec(NamedTuple):
     @property
     def plain(self) -> bool:
         """Tell whether it has a result for each row that its joins and conditions give, or for each distinct one."""
-        return not (self.grouped or self.paged or self.nearest)
+        return not (self.grouped or self.has_limit_or_offset or self.nearest)
 
     @property
     def column(self) -> Term:

@@ -4,5 +4,5 @@
 - `following.subscribe` has the process's follower do that whenever there is news, and call a function with it.
 
 To keep a copy of a table: subscribe, then read the table, and apply each `ShardChanges.rows` that comes. Start over
-after one that has `missed` set.
+after one that has `has_gap` set.
 """

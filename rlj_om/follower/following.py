@@ -52,10 +52,10 @@ class Subscription:
         """Move the positions on, and call the listener if there is any news."""
         self.positions.update((change.shard, change.position) for change in changes)
         self.is_behind = not all(change.is_current for change in changes)
-        news = [change for change in changes if change.missed or change.old_rows]
+        news = [change for change in changes if change.has_gap or change.old_rows]
         if not (news and self.is_active):
             return
-        if any(change.outdated for change in news):
+        if any(change.has_new_record for change in news):
             self.close()
         try:
             self.listener(news)
@@ -64,7 +64,7 @@ class Subscription:
 
     def tell_missed(self) -> None:
         """Tell the listener that anything may have changed."""
-        self.tell([ShardChanges(shard, position, missed=True) for shard, position in self.positions.items()])
+        self.tell([ShardChanges(shard, position, has_gap=True) for shard, position in self.positions.items()])
 
 
 class _Follower:
@@ -102,7 +102,7 @@ class _Follower:
                 del _followers[self.server]
         for subscription in self.subscriptions:
             positions = subscription.positions.items()
-            subscription.tell([ShardChanges(*place, missed=True, outdated=True) for place in positions])
+            subscription.tell([ShardChanges(*place, has_gap=True, has_new_record=True) for place in positions])
         if self._own_endpoint:
             self._own_endpoint.pool.close_idle()
 
@@ -139,7 +139,7 @@ class _Follower:
             if any(change.old_rows for change in own):
                 self._last_news = time.monotonic()
             if self._was_cut_off:  # a failover may have undone a write that the subscriber saw, and we did not
-                own = [change._replace(missed=True) for change in own]
+                own = [change._replace(has_gap=True) for change in own]
             subscription.tell(own)
         self._was_cut_off = False
 
@@ -196,14 +196,14 @@ def subscribe(server: Server, shards: Iterable[Shard], listener: Listener) -> Op
 
     The listener is called in the follower's thread, so it must be quick and do no I/O. Each call brings, in commit
     order, what has happened since the last; the shards of one slot are as of one instant once all are `is_current`.
-    After a change with `missed` set, read the rows again. After one with `outdated` set, or once `is_active` is False
-    as in a forked child, also have the catalog forget the table, and subscribe again.
+    After a change with `has_gap` set, read the rows again. After one with `has_new_record` set, or once `is_active` is
+    False as in a forked child, also have the catalog forget the table, and subscribe again.
 
     Raises Retryable if a shard is outdated already, so run it under `Catalog.with_retries`.
     """
     starts = yield from read_changes(server, [(shard, None) for shard in shards])
     for start in starts:
-        if start.outdated:
+        if start.has_new_record:
             raise Retryable("outdated", start.shard.prefix)
     subscription = Subscription(server, {start.shard: start.position for start in starts}, listener)
     with _lock:

@@ -26,8 +26,8 @@ class ShardChanges(NamedTuple):
     old_rows: Sequence[tuple[str, bytes]] = ()  # each changed key and its document before, or b"", in commit order
     rows: Mapping[str, bytes | None] = {}  # for each of those keys its document now, or None if there is none
     is_current: bool = True  # False if more commits are waiting, so `rows` are newer than `position`
-    missed: bool = False  # some commits are unknown or were undone, so anything may have changed
-    outdated: bool = False  # `missed`, since the table's record has changed. This shard will tell nothing more
+    has_gap: bool = False  # some commits are unknown or were undone, so anything may have changed
+    has_new_record: bool = False  # it also has a gap, and this shard will tell nothing more
     clock: int = 0  # the server's time, in milliseconds
     index_version: int | None = None  # of a cached table on `search`. It rises whenever anyone stores a row
 
@@ -43,9 +43,9 @@ def _wire(shard: Shard, since: Position | None) -> dict[str, Any]:
 def _parse(shard: Shard, since: Position | None, result: list[Any], clock: int) -> ShardChanges:
     """Turn the script's result for one shard into its changes."""
     if result[0] == b"outdated":
-        return ShardChanges(shard, since or b"", missed=True, outdated=True)
+        return ShardChanges(shard, since or b"", has_gap=True, has_new_record=True)
     if result[0] == b"lost":
-        return ShardChanges(shard, result[1], missed=True)
+        return ShardChanges(shard, result[1], has_gap=True)
     _, position, is_current, items, health, is_index_damaged, index_version, keys, docs = result
     shard.remember_index_health(health)
     if is_index_damaged:
@@ -61,7 +61,7 @@ def read_changes(
     """Return each shard's changes since its position, in the order given. With None, only its position is told.
 
     It takes one round trip, and the shards of one slot are read at one instant. With `distrust_resends`, a call
-    that had to be sent again counts as `missed`, since a failover may have undone writes that were seen meanwhile.
+    that had to be sent again counts as a gap, since a failover may have undone writes that were seen meanwhile.
     """
     by_slot: dict[int, list[int]] = defaultdict(list)
     for number, (shard, _) in enumerate(wanted):
@@ -81,5 +81,5 @@ def read_changes(
         for number, result in zip(numbers, results, strict=True):
             found[number] = _parse(*wanted[number], result, clock)
             if distrust_resends and call.exchange is not first_sending:
-                found[number] = found[number]._replace(missed=True)
+                found[number] = found[number]._replace(has_gap=True)
     return [found[number] for number in range(len(wanted))]

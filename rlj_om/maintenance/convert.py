@@ -95,7 +95,7 @@ def _cannot_have_expired(receipt: bytes, now: int) -> bool:
 
 def _search_index_names(record: TableRecord) -> tuple[str, ...]:
     """Return the name of the record's RediSearch index in a tuple, which is empty if it has none."""
-    return (record.search,) if record.search else ()
+    return (record.search_index_name,) if record.search_index_name else ()
 
 
 class _Conversion:
@@ -135,7 +135,7 @@ class _Conversion:
             try:
                 with closing(ScratchDatabase()) as scratch, closing(SeenKeys(KEYS_IN_MEMORY)) as seen:
                     self.moved = yield from _TableCopier(table, store, other, self.progress, scratch, seen).run()
-                if record.feed:
+                if record.feed_lifetime_ms:
                     yield from self._report_rows_left_behind(store)
             except UnreachableError:
                 raise
@@ -143,7 +143,12 @@ class _Conversion:
                 self.failure = error
                 return True
             new = other.record
-            switch = {"backend": backend, "indexes": new.indexes, "search": new.search, "converting_to": None}
+            switch = {
+                "backend": backend,
+                "indexes": new.indexes,
+                "search_index_name": new.search_index_name,
+                "converting_to": None,
+            }
             yield from catalog.change_record(
                 store,
                 breaks_reads=True,
@@ -163,7 +168,7 @@ class _Conversion:
         def sweep_uncopied(shard: Shard, deadlines: dict[str, bytes]) -> Op[None]:
             row_keys = [parse_expiry_member(member)[0] for member in deadlines]
             if row_keys:
-                [receipts] = yield from run_on_shard(shard, [("HMGET", source.home + _RECEIPTS, *row_keys)])
+                [receipts] = yield from run_on_shard(shard, [("HMGET", source.home_prefix + _RECEIPTS, *row_keys)])
                 uncopied = [member for member, receipt in zip(deadlines, receipts, strict=True) if not receipt]
                 yield from sweep_members(self.catalog, shard, uncopied)
 
@@ -229,12 +234,12 @@ class _Conversion:
                 yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.ROWS)], write=True)
         if isinstance(store, SearchStore):
             yield from self._remove_json_rows(store)
-            yield from run_on_shard(store.shards[0], [("UNLINK", store.home + FEED_EXPIRING)], write=True)
-        yield from run_on_shard(store.shards[0], [("UNLINK", store.home + _RECEIPTS)], write=True)
+            yield from run_on_shard(store.shards[0], [("UNLINK", store.home_prefix + FEED_EXPIRING)], write=True)
+        yield from run_on_shard(store.shards[0], [("UNLINK", store.home_prefix + _RECEIPTS)], write=True)
 
     def _remove_json_rows(self, store: SearchStore) -> Op[None]:
         """Remove the JSON keys that match their receipts, and note those that another program changed."""
-        receipts = store.home + _RECEIPTS
+        receipts = store.home_prefix + _RECEIPTS
 
         def remove(shard: Shard, row_keys: list[str]) -> Op[None]:
             """Remove those of the keys that are our own copies, or unchanged since they were copied."""
@@ -256,7 +261,7 @@ class _Conversion:
 
         def note_deleted(left: dict[str, bytes]) -> Op[None]:
             """Note the rows whose receipts are left over, since another program deleted their keys."""
-            now = yield from read_server_time(store.server, store.home)
+            now = yield from read_server_time(store.server, store.home_prefix)
             gone = [
                 key
                 for key, receipt in left.items()
@@ -287,7 +292,7 @@ class _TableCopier:
         self.source = source
         self.target = target
         self.searched = source if isinstance(source, SearchStore) else target
-        self.receipts = source.home + _RECEIPTS
+        self.receipts = source.home_prefix + _RECEIPTS
         self.copying = ProgressCounter(progress, f"Copying {table.name}")
         self.verifying = ProgressCounter(progress, f"Verifying {table.name}")
         self.verified = seen
@@ -297,7 +302,7 @@ class _TableCopier:
     def run(self) -> Op[int]:
         """Copy and verify every row, and return their number."""
         if isinstance(self.target, SearchStore):
-            yield from search_index.create(self.target, self.target.record.search)
+            yield from search_index.create(self.target, self.target.record.search_index_name)
         yield from scan_row_keys(self.source, self._copy)
         yield from scan_row_keys(self.source, self._verify)
         yield from scan_items(self.searched.shards[0], "HSCAN", _RECEIPTS, self._verify_none_deleted)
@@ -357,7 +362,11 @@ class _TableCopier:
         """Return the members of a stored row that the model has no field for."""
         codec = self.table.codec
         # An `open` model takes extra fields, so no member is unknown to it. `own` has the names that it stores.
-        return {} if codec.open else {name: value for name, value in doc.data.items() if name not in codec.own}
+        return (
+            {}
+            if codec.allows_extra_fields
+            else {name: value for name, value in doc.data.items() if name not in codec.own}
+        )
 
     def _verify(self, shard: Shard, row_keys: list[str]) -> Op[None]:
         """Raise SchemaError if one of these rows has changed since it was copied, or differs from its copy."""
@@ -383,7 +392,7 @@ class _TableCopier:
 
     def _verify_none_deleted(self, receipts: dict[str, bytes]) -> Op[None]:
         """Raise SchemaError if a row that has a receipt has left the source without having expired."""
-        now = yield from read_server_time(self.source.server, self.source.home)
+        now = yield from read_server_time(self.source.server, self.source.home_prefix)
         # `only_new` leaves the keys that `_verify` did not meet in the source.
         for key in self.verified.only_new(list(receipts), list(receipts)):
             if _cannot_have_expired(receipts[key], now):

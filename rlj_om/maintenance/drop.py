@@ -22,6 +22,7 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
     prefixes = {table.prefix for table in tables}
 
     def attempt() -> Op[None]:
+        """Check that every table may go, close them all to other programs, and only then remove their keys."""
         catalog.forget()
         for table in tables:
             if store := (yield from catalog.load_if_in_use(table)):
@@ -66,7 +67,7 @@ def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
 def remove(catalog: Catalog, store: Store, counter: ProgressCounter) -> Op[None]:
     """Remove a closed table. Its record goes last, so that this can be run again."""
     record = store.record
-    for name in filter(None, (record.search, *record.unused_search_indexes)):
+    for name in filter(None, (record.search_index_name, *record.unused_search_indexes)):
         yield from search_index.drop(store.server, name)
 
     def remove_rows(shard: Shard, row_keys: list[str]) -> Op[None]:
@@ -79,10 +80,10 @@ def remove(catalog: Catalog, store: Store, counter: ProgressCounter) -> Op[None]
     yield from indexing.remove(store, (*record.indexes, *record.dropped_indexes))
     for shard in store.shards:
         yield from _remove_own_keys(shard)
-    if record.feed:
+    if record.feed_lifetime_ms:
         yield from feeds.remove(store)
     # Each partition's `META` hash has the record's version. The home shard's has the record itself.
-    for shard in (*(shard for shard in store.shards if shard.prefix != store.home), store.home_shard):
+    for shard in (*(shard for shard in store.shards if shard.prefix != store.home_prefix), store.home_shard):
         yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.META)], write=True)
     catalog.forget()
 

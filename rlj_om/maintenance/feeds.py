@@ -19,14 +19,14 @@ _OVER_A_MILLISECOND = 0.002
 
 def wanted_lifetime(table: Table, record: TableRecord, drop: bool) -> int:
     """Return the milliseconds for which a migration is to keep changes. Only `drop` may lose any."""
-    # `table.feed` is the lifetime that the model asks for, and `record.feed` the stored one. 0 means no feed.
-    return table.feed if drop else max(table.feed, record.feed)
+    # `table.feed` is the lifetime that the model asks for. 0 means no feed.
+    return table.feed if drop else max(table.feed, record.feed_lifetime_ms)
 
 
 def describe_steps(table: Table, record: TableRecord, drop: bool) -> list[str]:
     """Describe what a migration would do to the feed."""
     lifetime = wanted_lifetime(table, record, drop)
-    if lifetime == record.feed:
+    if lifetime == record.feed_lifetime_ms:
         return []
     return [f"keep a feed of changes for {timedelta(milliseconds=lifetime)}" if lifetime else "drop the feed"]
 
@@ -35,9 +35,9 @@ def with_earlier_defaults(store: Store, fields: tuple[StoredField, ...]) -> Op[t
     """Return a table's new fields, with a note of each default that they replace and the feed's rows may rely on."""
     before = {field.names: field.default for field in store.record.fields if field.default}
     replaced = {field.names for field in fields if before.get(field.names, field.default) != field.default}
-    if not (store.record.feed and replaced):
+    if not (store.record.feed_lifetime_ms and replaced):
         return fields
-    now = yield from read_server_time(store.server, store.home)
+    now = yield from read_server_time(store.server, store.home_prefix)
     return tuple(
         replace(field, earlier_defaults=(*field.earlier_defaults, (now, before[field.names])))
         if field.names in replaced
@@ -52,14 +52,14 @@ def retired_names(store: Store, fields: tuple[StoredField, ...]) -> Op[tuple[Ret
     renamed = [old for old in record.fields if old.rename_stage and not after.get(old.names, old).rename_stage]
     # A name also leaves the list when a renaming starts, but then the list does not get shorter.
     forgotten = [old for old in record.fields if old.names not in after] if len(fields) < len(record.fields) else []
-    if not (record.feed and (renamed or forgotten)):
+    if not (record.feed_lifetime_ms and (renamed or forgotten)):
         return record.retired_names
-    now = yield from read_server_time(store.server, store.home)
+    now = yield from read_server_time(store.server, store.home_prefix)
     yield Sleep(_OVER_A_MILLISECOND)  # so that no entry with the name's next field has this time
     renamed.sort(key=lambda old: len(old.names))  # the path to an embedded field has its holder's new name
     return (
         *record.retired_names,
-        *(RetiredName(now, (*old.names[:-1], old.was[-1]), old.names[-1]) for old in renamed),
+        *(RetiredName(now, (*old.names[:-1], old.earlier_names[-1]), old.names[-1]) for old in renamed),
         *(RetiredName(now, old.names) for old in forgotten),
     )
 
@@ -97,7 +97,7 @@ def positions_by_name(hash_items: list[bytes]) -> dict[str, str]:
 
 def consumer_lags(store: Store) -> Op[dict[str, float]]:
     """Return, for each consumer, the age in seconds of the oldest change that it has not acknowledged, or else 0."""
-    [items] = yield from run_on_shard(store.home_shard, [("HGETALL", store.home + CONSUMERS)])
+    [items] = yield from run_on_shard(store.home_shard, [("HGETALL", store.home_prefix + CONSUMERS)])
     lags = {}
     for name, cursor in sorted(positions_by_name(items).items()):
         # A cursor has a position in each of the feed's streams. An entry's id starts with its time in milliseconds.
@@ -106,6 +106,6 @@ def consumer_lags(store: Store) -> Op[dict[str, float]]:
             first = ("XRANGE", place.prefix + FEED, cursors.range_start(position), "+", "COUNT", 1)
             [entries] = yield from run_on_shard(place, [first])
             waiting += [cursors.rank(entry_id.decode())[0] for entry_id, _ in entries]
-        now = yield from read_server_time(store.server, store.home)
+        now = yield from read_server_time(store.server, store.home_prefix)
         lags[name] = max(now - min(waiting), 1) / 1000 if waiting else 0.0
     return lags

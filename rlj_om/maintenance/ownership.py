@@ -42,7 +42,7 @@ def fills_no_rows(record: TableRecord, table: Table) -> bool:
     declared = set_up.new_record(table, record.backend).fields
     new = [field for field in declared if field.names not in stored and field.names[:-1] in {(), *stored}]
     # A field with `was` is only renamed. A record of the oldest format lists no fields.
-    return not record.fields or all(field.default or field.was for field in new)
+    return not record.fields or all(field.default or field.earlier_names for field in new)
 
 
 def _unconfirmed_record(catalog: Catalog, table: Table, chosen_tenant: str) -> Op[TableRecord | None]:

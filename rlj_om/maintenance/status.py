@@ -75,7 +75,7 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             found.constraints = [
                 f"{rule} (unproven)" if rule in record.unproven_rules else str(rule) for rule in record.rules
             ]
-            if record.feed:
+            if record.feed_lifetime_ms:
                 found.feed = yield from feeds.count_entries(store)
                 found.consumers = yield from feeds.consumer_lags(store)
             if record.rewriting_call_id:  # a rewrite has rows left to do
@@ -111,7 +111,7 @@ def _memory(store: Store, rows: int) -> Op[int]:
     total += hashed_bytes + buckets * (hashed_bytes if has_copies else rows * _FIELD_BYTES)
     if store.shares_rows:  # each row is a key of its own, and RediSearch indexes them
         total += rows * ((yield from _row_size(store)) + _UNREPORTED_ROW_BYTES) + (yield from _search_size(store))
-    if record.feed:
+    if record.feed_lifetime_ms:
         total += yield from feeds.memory(store)
     return round(total)
 

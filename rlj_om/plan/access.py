@@ -57,10 +57,10 @@ class AccessPath:
     # The same rows as lookups that each give theirs in the order of `sorted_by`.
     ordered_lookups: Callable[[Params], list[OrderedLookup]] | None = None
     # Nearest first: `parts` reaches to FIRST_RADIUS, and this to any other.
-    circle: Callable[[Params, float], list[Part]] | None = None
+    parts_within_radius: Callable[[Params, float], list[Part]] | None = None
     # From an offset, a limit and whether one shard is read, to a lookup of only the rows that the result needs.
     ranked_parts: Callable[[Params, int, int | None, bool], list[Part] | None] | None = None
-    once: bool = False  # it names no row twice, unless another library wrote that row
+    names_rows_once: bool = False  # it names no row twice, unless another library wrote that row
     # For one value, the command that names its rows in a shard, if they are few.
     equality_command: Callable[[Shard, Params], tuple[Any, ...] | None] | None = None
 
@@ -141,7 +141,7 @@ def _range_path(store: Store, column: Column, tests: list[Restriction]) -> Acces
     # A row that another library has replaced keeps its old entry, also once it is ours again.
     once = _has_primary_key_set(store) and not (column.many or store.shares_rows)
     lookup = match.rows if match and match.index.index == index else parts
-    return AccessPath(f"a range of {describe_index(store, index)}", RANGE, lookup, conditions, once=once)
+    return AccessPath(f"a range of {describe_index(store, index)}", RANGE, lookup, conditions, names_rows_once=once)
 
 
 def _items_path(store: Store, column: Column, tests: list[Restriction]) -> AccessPath | None:
@@ -202,7 +202,7 @@ def _compound_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[A
     for source in sources_in(conditions):
         for match in index_matches(store, source, conditions):
             if match.serves and len(match.index.fields) > 1:
-                yield _path_from_match(match, FEW if match.unique else EQUAL if match.fixed else RANGE)
+                yield _path_from_match(match, FEW if match.unique else EQUAL if match.equality_count else RANGE)
 
 
 def _key_field_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[AccessPath]:
@@ -210,7 +210,7 @@ def _key_field_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[
     for source in sources_in(conditions):
         for match in composite_key_matches(store, source, conditions)[:1]:
             if match.serves:
-                yield _path_from_match(match, EQUAL if match.fixed else RANGE, "the leading fields of ")
+                yield _path_from_match(match, EQUAL if match.equality_count else RANGE, "the leading fields of ")
 
 
 def _interval_path(store: Store, conditions: Sequence[Predicate], index: Index) -> AccessPath | None:
@@ -319,7 +319,9 @@ def _has_primary_key_set(store: Store) -> bool:
 
 def full_scan(store: Store) -> AccessPath:
     """Return the path that reads every row."""
-    return AccessPath("a scan of every row", ALL, lambda _: store.everything(), once=_has_primary_key_set(store))
+    return AccessPath(
+        "a scan of every row", ALL, lambda _: store.everything(), names_rows_once=_has_primary_key_set(store)
+    )
 
 
 def partition_selector(store: Store, conditions: Sequence[Predicate]) -> Callable[[Params], list[Shard]] | None:

@@ -105,8 +105,8 @@ class Band:
     """A join on an interval or a distance: the terms on each side, and how to search by them."""
 
     probe: type[BandProbe]
-    ours: list[Term]  # columns of the table that is being joined
-    theirs: list[Term]  # they make a left row's key
+    joined_columns: list[Term]  # columns of the table that is being joined
+    left_terms: list[Term]  # they make a left row's key
     index: Index | None  # without one the table is read once
 
 

@@ -3,8 +3,8 @@
 A `Store` is a table as Redis holds it, with its indexes, and a `Shard` is one partition of that. A lookup is a list of
 parts, each a dict that tells the read script one way to find rows. A plan is cached without the query's constants. Each
 run supplies them as `params`, and a `Param` has the number of one. An `IndexMatch` is a sorted index fitted to
-conditions: it `serves` some of them, and equalities hold its first `fixed` fields. Foreign rows are those that another
-library wrote. No sorted set lists them, so `foreign_rows()` gives the parts that find them.
+conditions: it `serves` some of them, and equalities hold its first `equality_count` fields. Foreign rows are those that
+another library wrote. No sorted set lists them, so `foreign_rows()` gives the parts that find them.
 
 The backend's own index is RediSearch. A `Counted` is a request to count rows in an index without reading them.
 """

@@ -156,22 +156,22 @@ class Estimate:
         """
         sizes, seek = self._sizes, step.seek
         size, found = sizes.tables[step.store], self._matches_of_each(step)
-        kept = found * sizes.share(step.source, step.conditions) * (_UNMEASURED_SHARE if step.on else 1)
+        kept = found * sizes.share(step.source, step.conditions) * (_UNMEASURED_SHARE if step.make_match_filter else 1)
         if seek:
             found *= sizes.share(step.source, set(seek.match.serves) & set(step.conditions))
             found *= _UNMEASURED_SHARE if any(link.op != "==" for link in seek.comparisons) else 1
         if seek and seek.first and not seek.first.in_all and (count := seek.first.most or self._rows_needed):
             found, kept = found * min(1, count / max(kept, 1e-9)), min(kept, count)
-        if step.one:
+        if step.needs_only_one_match:
             found = min(found, 1)
         if step.summary:
             self.rows_read[step] = 0
-        elif step.how == "load":
+        elif step.method == "load":
             self.rows_read[step] = size * sizes.share(step.source, step.access.serves) if left else 0
         else:
             self.rows_read[step] = min(left * found, size)
         is_merged = bool(seek and seek.first and seek.first.in_all)
-        if is_merged or (self._stoppable and step.how != "load"):
+        if is_merged or (self._stoppable and step.method != "load"):
             self._stoppable.append(step)
         return left * (max(kept, 1) if step.outer else kept)
 

@@ -1,6 +1,6 @@
 """The logical plan: a tree of operators that says which rows a query gives, and not how to find them.
 
-A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+A `Spec` is a query's clauses. It is `plain` if it has no grouping, paging
 or vector search. A `Source` is a table or an alias as a query names it.
 """
 
@@ -114,10 +114,10 @@ def build(spec: Spec) -> Operator:
         tree = _filtered(LogicalGroup(tree, spec.group, tuple(aggregates)), spec.having)
     if spec.distinct:
         tree = LogicalDistinct(tree, spec.select)
-    if spec.counting:
+    if spec.wants_only_count:
         return LogicalCount(tree)
-    if spec.order or spec.paged:
-        tree = LogicalSort(tree, spec.order, spec.paged)
+    if spec.order or spec.has_limit_or_offset:
+        tree = LogicalSort(tree, spec.order, spec.has_limit_or_offset)
     return LogicalProject(LogicalInclude(tree, spec.includes) if spec.includes else tree, spec.select)
 
 

@@ -2,9 +2,9 @@
 
 A span is a stretch of a sorted index, given by its low and high ends. A plan is cached without the query's constants.
 Each run supplies them as `params`, and a `Param` has the number of one. An `IndexOrder` says whether the index is read
-in `reverse`, in how many fields it then agrees with the query's order (`depth`), whether that settles the order
-(`total`), and whether it sorts the rest just the other way round (`mirror`). A `reshaped` column's stored form may not
-be its value, so no index serves it.
+in `reverse`, in how many fields it then agrees with the query's order, whether that settles the order (`is_total`), and
+whether it sorts the rest just the other way round (`reverses_ties`). A `reshaped` column's stored form may not be its
+value, so no index serves it.
 
 An entry of an index begins with a token for each field: its value, spelt so that it sorts. The head of a field is the
 tokens before it. A `Restriction` tests one column against a parameter, and `is_scattered` if it is `in` or `!=`.
@@ -100,7 +100,7 @@ class IndexMatch:
             if not self._match_equality(column, field, key):
                 self._match_range(column, field)
                 break
-        self.fixed = len(self._equal)  # how many of the leading fields are held by equalities
+        self.equality_count = len(self._equal)  # how many of the leading fields are held by equalities
 
     def _match_equality(self, column: Column, field: SortedField, key: Column | None) -> bool:
         """Hold the field to the join's key or to an equality's values. Return whether there was one."""
@@ -144,7 +144,7 @@ class IndexMatch:
     @property
     def unique(self) -> bool:
         """Whether each span has at most one row."""
-        paths = [column.path for column in self.columns[: self.fixed]]
+        paths = [column.path for column in self.columns[: self.equality_count]]
         return is_unique(self.index.store, *paths) and not restrictions(self.serves, "null")
 
     def most_spans(self, params: Params) -> int:
@@ -198,7 +198,7 @@ class IndexMatch:
         left: list[SortKey] = []
         held = [test.column for test in restrictions(self.conditions, "==", "null") if not test.column.many]
         for key in keys:
-            if key.term not in (*self.columns[: self.fixed], *held, *(sort.term for sort in left)):
+            if key.term not in (*self.columns[: self.equality_count], *held, *(sort.term for sort in left)):
                 left.append(key)
         return left
 
@@ -210,7 +210,7 @@ class IndexMatch:
         """
         left, rest = (
             self.varying_sort_keys(keys),
-            list(zip(self.columns, self.index.fields, strict=False))[self.fixed :],
+            list(zip(self.columns, self.index.fields, strict=False))[self.equality_count :],
         )
         flips = []  # for each key that is the index's next field, whether it runs the other way
         for key, (column, field) in zip(left, rest, strict=False):
@@ -227,7 +227,7 @@ class IndexMatch:
         has_number_keys = store.key_kind is kinds.INT and not store.record.key_names
         is_by_key = following and has_number_keys and following.term is self.columns[0].source.key
         keys_descend = following.descending if following and is_by_key else None
-        return IndexOrder(reverse, self.fixed + agreeing, total, mirror and not total, keys_descend)
+        return IndexOrder(reverse, self.equality_count + agreeing, total, mirror and not total, keys_descend)
 
     def order_across_spans(self, keys: Sequence[SortKey], varying: Collection[Term] = ()) -> IndexOrder:
         """Return how far the sort keys agree with the order that merging the spans gives.
@@ -237,7 +237,7 @@ class IndexMatch:
         differing = {*self._lists, *varying}
         shared = list(takewhile(lambda key: key.term not in differing, keys))
         order = self.order(shared)
-        return order if len(shared) == len(keys) else IndexOrder(order.reverse, order.depth, total=False)
+        return order if len(shared) == len(keys) else IndexOrder(order.reverse, order.agreeing_fields, is_total=False)
 
 
 def _usable_columns(

@@ -2,10 +2,10 @@
 
 A `Scan` is a table with the conditions on that table alone. A span is a stretch of a sorted index, given by its low and
 high ends. An `IndexMatch` is a sorted index fitted to conditions: it `serves` some of them, and equalities hold its
-first `fixed` fields. An `IndexOrder` says whether the index is read in `reverse`, in how many fields it then agrees
-with the query's order (`depth`), whether that settles the order (`total`), and whether it sorts the rest just the other
-way round (`mirror`). A lookup is a list of parts, each a dict that tells the read script one way to find rows. A plan
-is cached without the query's constants. Each run supplies them as `params`, and a `Param` has the number of one.
+first `equality_count` fields. An `IndexOrder` says whether the index is read in `reverse`, in how many fields it then
+agrees with the query's order, whether that settles the order (`is_total`), and whether it sorts the rest just the other
+way round (`reverses_ties`). A lookup is a list of parts, each a dict that tells the read script one way to find rows. A
+plan is cached without the query's constants. Each run supplies them as `params`, and a `Param` has the number of one.
 Foreign rows are those that another library wrote. No sorted set lists them, so `foreign_rows()` gives the parts that
 find them.
 
@@ -49,12 +49,18 @@ OrderedMatch = tuple[IndexMatch, IndexOrder]
 
 def _best_for_order(found: list[OrderedMatch]) -> OrderedMatch | None:
     """Choose, of the matches that help with the order, the one that serves most conditions and then most keys."""
-    helping = [(match, order) for match, order in found if order.depth > match.fixed or (order.total and match.fixed)]
-    return max(
-        helping,
-        key=lambda fit: (len(fit[0].serves), fit[1].total or fit[1].mirror, fit[1].depth - fit[0].fixed),
-        default=None,
-    )
+    helping = [
+        (match, order)
+        for match, order in found
+        if order.agreeing_fields > match.equality_count or (order.is_total and match.equality_count)
+    ]
+
+    def merit(candidate: OrderedMatch) -> tuple[int, bool, int]:
+        match, order = candidate
+        settles_ties = order.is_total or order.reverses_ties
+        return len(match.serves), settles_ties, order.agreeing_fields - match.equality_count
+
+    return max(helping, key=merit, default=None)
 
 
 def _matches(store: Store, scan: Scan) -> list[IndexMatch]:
@@ -73,7 +79,7 @@ def _ordered_path(
     match: IndexMatch, order: IndexOrder, description: str, position: dict[Term, Param | None] | None = None
 ) -> AccessPath:
     """Return a path that reads a match's spans in one order, from their start or from a keyset page's position."""
-    index, sorted_by = match.index, match.columns[match.fixed : order.depth]
+    index, sorted_by = match.index, match.columns[match.equality_count : order.agreeing_fields]
 
     def lookups(params: Params) -> list[OrderedLookup]:
         if not match.has_exact_spans(params):
@@ -81,8 +87,8 @@ def _ordered_path(
         spans = match.spans(params)
         if position:
             values = [None if (last := position[column]) is None else params[last.number] for column in sorted_by]
-            spans = index.starting_at(spans, match.fixed, values, order.reverse)
-        return index.merged(spans, match.fixed, order)
+            spans = index.starting_at(spans, match.equality_count, values, order.reverse)
+        return index.merged(spans, match.equality_count, order)
 
     tie_breaker = [] if order.keys_descend is None else [match.columns[0].source.key]
     return AccessPath(description, ORDERED, match.rows, match.serves, [*sorted_by, *tie_breaker], lookups)
@@ -91,7 +97,7 @@ def _ordered_path(
 def _in_index_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
     """Return the path through the index that has the order of the first sort keys and serves most conditions."""
     found = [(match, match.order_across_spans(keys)) for match in _matches(store, scan)]
-    fit = _best_for_order([(match, order) for match, order in found if order.depth > match.fixed])
+    fit = _best_for_order([(match, order) for match, order in found if order.agreeing_fields > match.equality_count])
     if not fit:
         return None
     manner = "merging its ranges in order" if fit[0].has_several_spans else "in order"
@@ -167,17 +173,19 @@ def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, keys: S
     absent = max(fitting, key=lambda match: len(match.serves))
 
     def lookups(params: Params) -> list[OrderedLookup]:
+        """Return one lookup that has a part for the values and a part for the NULLs, in the query's order."""
         [((*foreign_rows, values), beyond, narrowed)] = present_lookups(params)
         nulls = absent.index.in_order(absent.spans(params), reverse=False)[-1]
+        parts_left_among_values = 1 if descending else 2  # that are unread, while the values are being read
 
         def is_past(last: Sequence[Any], rest: list[Part]) -> bool:
             """Tell whether the unread parts, `rest`, all sort after the row whose sort keys are `last`."""
-            if len(rest) != (1 if descending else 2):
+            if len(rest) != parts_left_among_values:
                 return len(rest) == 1 and last[0] is not None  # only the NULLs are left
             return descending if last[0] is None else bool(beyond and beyond(last, rest))
 
         def without_later_ties(last: Sequence[Any], rest: list[Part]) -> list[Part]:
-            is_among_values = len(rest) == (1 if descending else 2) and last[0] is not None
+            is_among_values = len(rest) == parts_left_among_values and last[0] is not None
             return narrowed(last, rest) if narrowed and is_among_values else rest
 
         parts = [*foreign_rows, *((nulls, values) if descending else (values, nulls))]
@@ -194,14 +202,15 @@ def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPat
     match, order = fit
     index, window = match.index, match.index.window(order)
     merged_order = match.order_across_spans(keys)
-    can_merge = merged_order.depth > match.fixed
+    can_merge = merged_order.agreeing_fields > match.equality_count
 
     def ranked_parts(params: Params, offset: int, limit: int | None, one_shard: bool) -> list[Part] | None:
+        """Return the lookup of just the page's rows, or None if it is too long or a merge would read fewer."""
         if limit is None or not match.has_exact_spans(params):
             return None
         spans = match.spans(params)
         is_one_span = len(spans) == 2  # the list has both ends of each
-        skip = offset if one_shard and is_one_span else 0
+        skip = offset if one_shard and is_one_span else 0  # otherwise any span may have the rows before the page
         take = offset + limit - skip
         is_better_merged = can_merge and len(spans) > 2 and take * len(spans) // 2 > _MOST_UNMERGED
         return None if take > MOST_RANKED or is_better_merged else window(spans, skip, take)
@@ -223,15 +232,16 @@ def _keyset_page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> A
         return None
     match, order = fit
     index, window = match.index, match.index.window(order)
-    has_whole_order = order.depth == len(index.fields) and match.columns[match.fixed :] == [key.term for key in keys]
-    if match.has_several_spans or not (order.total and has_whole_order):
+    sorted_by = match.columns[match.equality_count :]
+    has_whole_order = order.agreeing_fields == len(index.fields) and sorted_by == [key.term for key in keys]
+    if match.has_several_spans or not (order.is_total and has_whole_order):
         return None
 
     def ranked_parts(params: Params, offset: int, limit: int | None, one_shard: bool) -> list[Part] | None:
         if limit is None or offset or limit > MOST_RANKED:
             return None
         values = [None if last is None else params[last.number] for last in position.values()]
-        spans = index.starting_after(match.spans(params), match.fixed, values, order.reverse)
+        spans = index.starting_after(match.spans(params), match.equality_count, values, order.reverse)
         return None if spans is None else window(spans, 0, limit)
 
     description = f"{describe_index(store, index.index)}, in order, taking the page by rank"
@@ -295,4 +305,4 @@ def _nearest_first(store: Store, scan: Scan, column: Column, centre: int) -> Acc
         return before + circle(params, FIRST_RADIUS)
 
     description = f"ever wider circles in {describe_index(store, nulls.index.index)}, until there are enough rows"
-    return AccessPath(description, ORDERED, first, circle=circle)
+    return AccessPath(description, ORDERED, first, parts_within_radius=circle)

@@ -133,6 +133,7 @@ class PlanBuilder(TableStepBuilder):
         A join can give all its rows in the query's order, and stop at the limit. And if nothing later depends on which
         match a left row has, then only its first few matches can be among the first results.
         """
+        # `in_all` marks a limit on all the joined rows. Only one join, `merged_by`, can give them in order.
         wishes = [wanted] if wanted.in_all and not (table.outer or self.merged_by) else []
         if table.source not in sources_in(later) and all(map(sources_in, wanted.keys)):
             own_keys = [key for key in wanted.keys if table.source in sources_in(key)]
@@ -171,7 +172,7 @@ class PlanBuilder(TableStepBuilder):
         self.add_subqueries(conditions)
         code = self.code()
         keep = code.function("rs", f"return [r for r in rs if {code.all_of(conditions)}]")
-        self.steps.append(steps.FilterStep(keep=keep, description=wording.filtering(conditions)))
+        self.steps.append(steps.FilterStep(make_filter=keep, description=wording.filtering(conditions)))
         self.filtered = True
 
     def _left_join(self, table: JoinedTable, wishes: Sequence[WantedMatches]) -> None:
@@ -218,14 +219,15 @@ class PlanBuilder(TableStepBuilder):
         inner.allow_summaries(graph, only_exists=True)
         inner.join_all(graph.tables, graph.conditions, WantedMatches((), 1))
         join = inner.steps[0]
-        if len(inner.steps) == 1 and isinstance(join, JoinStep) and join.how == "equal":
-            may_reject_a_match = join.keep or join.on or join.compound  # it has conditions besides one equality
-            join.one = not may_reject_a_match
+        if len(inner.steps) == 1 and isinstance(join, JoinStep) and join.method == "equal":
+            # A join may reject a match if it has conditions besides one equality.
+            may_reject_a_match = join.make_filter or join.make_match_filter or join.has_tuple_keys
+            join.needs_only_one_match = not may_reject_a_match
             # The script that reads the outer rows may make this lookup too, and must know that one match will do.
             for fetch in self.fetches.values():
                 for prefetch in fetch.prefetches:
                     if prefetch.join is join:
-                        prefetch.part["one"] = join.one
+                        prefetch.part["one"] = join.needs_only_one_match
         description = f"Find whether each row has a {wording.tables(subquery.spec)}"
         return steps.SemiJoinStep(steps=inner.steps, subquery=subquery, description=description)
 
@@ -234,7 +236,7 @@ class PlanBuilder(TableStepBuilder):
         inner, graph, number = self.branch(), rewritten_join_graph(logical.build(query.spec)), f"r[{self.width}]"
         inner.filtered = True  # by the rows that repeat a key
         end, wanted = None if query.limit is None else query.offset + query.limit, None
-        match graph.above[0]:
+        match graph.above[0]:  # a sort with a limit, or a lone MIN or MAX, needs only each outer row's first matches
             case logical.LogicalSort(_, keys) if end:
                 wanted = WantedMatches(keys, end)
             case logical.LogicalGroup(_, (), aggregates) if extreme := ordering.extreme_of(aggregates):
@@ -332,6 +334,8 @@ class PlanBuilder(TableStepBuilder):
         """Add the step that groups the rows, and give each aggregate a position after the group's first row."""
         self.add_subqueries((keys, aggregates))
         add, finish = output.compile_grouping(self.code(), keys, aggregates, self.width, within, self._weights)
+        # If no step comes between, a summary's row may be a whole group, and hold the aggregates already. `results`
+        # is the source that reads them from it, if so.
         summary = self.summarized.summary if self.summarized and not (self.steps or within) else None
         results = summary and summary.results("x", keys, aggregates)
         from_whole_groups = (

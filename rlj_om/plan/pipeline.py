@@ -5,8 +5,8 @@ says how few it should name: from the best, ONE, FEW, EQUAL, RANGE, ORDERED and 
 group that the indexes give, in place of the rows. A seek finds a left row's matches in a sorted index, between bounds
 made from that row's values. A `reshaped` column's stored form may not be its value, so no index serves it.
 
-A band is a join on an interval or a distance. A join's `how` is "equal", "band" or "seek" if it looks rows up in that
-way, and "load" if it reads its table once. A wish (`WantedMatches`) says that only the first `most` matches in the
+A band is a join on an interval or a distance. A join's `method` is "equal", "band" or "seek" if it looks rows up in
+that way, and "load" if it reads its table once. A wish (`WantedMatches`) says that only the first `most` matches in the
 order of its `keys` are used: of each left row, or `in_all`.
 """
 
@@ -81,7 +81,7 @@ def _describe_with_summary(fetch: ReadStep, description: str) -> str:
 
 def _describe_join_method(step: JoinStep, index: Index | None, is_prefetched: bool) -> str:
     """Return the words in `explain()` for how a join finds its matches."""
-    if step.how == "load":
+    if step.method == "load":
         method = f"reading it once {_describe_access(step)}, and matching in the client"
     elif step.seek and step.seek.first:
         manner = "taking the first rows of each"
@@ -155,7 +155,7 @@ class TableStepBuilder:
             "store": store,
             "parse": self.parsers(source),
             "key": source.table.key.of,
-            "keep": keep,
+            "make_filter": keep,
             "access": lookup or next(iter(access.access_paths(store, conditions)), access.full_scan(store)),
             "partitions": access.partition_selector(store, conditions),
         }
@@ -183,7 +183,7 @@ class TableStepBuilder:
 
     def _is_better_sought(self, step: JoinStep, seek: Seek, column: Term | None, on: Sequence[Predicate]) -> bool:
         """Decide whether a seek beats the join's plain way, which looks up `column`, a band, or nothing."""
-        if step.how != "equal":
+        if step.method != "equal":
             return bool(seek.first) or any(link.op == "==" for link in seek.comparisons)
         assert isinstance(column, Column)
         store = step.store
@@ -199,7 +199,7 @@ class TableStepBuilder:
     def _use_seek(self, step: JoinStep, seek: Seek) -> None:
         """Have the join find its matches by the seek."""
         code = CodeBuilder({step.source: "x"})
-        step.seek, step.how = seek, "equal" if step.how == "equal" else "seek"
+        step.seek, step.method = seek, "equal" if step.method == "equal" else "seek"
         step.sort_values = code.function("xs", f"return [{tuple_of(map(code.plain, seek.sorted_by))} for x in xs]")
         if seek.first and seek.first.in_all:
             self.merged_by = seek.sorted_by
@@ -232,7 +232,7 @@ class TableStepBuilder:
         seek = seeks.best_seek(store, scan, on, wishes, self.code())
         band = None if equalities or (seek and seek.first) else bands.find_band(store, source, rest, compared)
         if band:
-            ours, theirs, index = band.ours, band.theirs, band.index
+            ours, theirs, index = band.joined_columns, band.left_terms, band.index
             how = "band" if index else how
         elif equalities and isinstance(ours[0], Column) and lookup_rank(store, ours[0]) < access.ALL:
             how = "equal"
@@ -241,23 +241,25 @@ class TableStepBuilder:
         step = JoinStep(
             **self._read_step_fields(scan),
             outer=outer,
-            how=how,
+            method=how,
             paths=tuple(term.path for term in ours if isinstance(term, Column)),
             left_keys=left.function("rs", f"return [{left.key(theirs)} for r in rs]"),
             right_keys=right.function("xs", f"return [{right.key(ours)} for x in xs]"),
-            compound=len(theirs) > 1,
+            has_tuple_keys=len(theirs) > 1,
             band=band.probe if band else None,
-            on=both.function("r, xs", f"return [x for x in xs if {both.all_of(rest)}]") if rest else None,
-            convert=bool(ours) and kind_of(ours[0]) is not kind_of(theirs[0]),
+            make_match_filter=both.function("r, xs", f"return [x for x in xs if {both.all_of(rest)}]")
+            if rest
+            else None,
+            converts_left_keys=bool(ours) and kind_of(ours[0]) is not kind_of(theirs[0]),
         )
-        if len(equalities) == 1 and how == "equal" and not step.convert:
-            step.by = theirs[0]
+        if len(equalities) == 1 and how == "equal" and not step.converts_left_keys:
+            step.looked_up_term = theirs[0]
         column = ours[0] if equalities and isinstance(ours[0], Column) else None
         if column:
             step.is_to_one = is_unique(store, *step.paths)
             if isinstance(theirs[0], Column) and theirs[0] is theirs[0].source.key:
                 step.parent = self.stores[theirs[0].source.table]
-        key = column if len(equalities) == 1 and not step.convert else None
+        key = column if len(equalities) == 1 and not step.converts_left_keys else None
         if column and how == "equal" and not store.is_key(column.path):
             index = store.equal_index(column.path)
         is_sought = bool(seek and not band and self._is_better_sought(step, seek, column, on))
@@ -299,7 +301,9 @@ class TableStepBuilder:
             cheap = usage.one_row and key and usage.columns == {key} and step.store.has_fast_single_row_lookup(key.path)
             if cheap or self.root_rank <= access.FEW:
                 return
-        reads_most_rows = (step.how == "load" or self.root_rank == access.ALL) and not (is_sought and step.on)
+        reads_most_rows = (step.method == "load" or self.root_rank == access.ALL) and not (
+            is_sought and step.make_match_filter
+        )
         self._summarize(step, scan, key, whole=reads_most_rows)
 
     def _prefetch(self, join: JoinStep, key: Term) -> bool:
@@ -307,7 +311,7 @@ class TableStepBuilder:
 
         `key` is the left rows' side of the equality.
         """
-        if not (isinstance(key, Column) and is_lookup_key(key)) or join.convert:
+        if not (isinstance(key, Column) and is_lookup_key(key)) or join.converts_left_keys:
             return False
         leader, part = self.fetches.get(key.source), join.store.prefetch_part(join.paths[0])
         if not (leader and part and is_within_reach(join, leader, key)) or leader.store.is_in_memory:

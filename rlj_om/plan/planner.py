@@ -1,6 +1,6 @@
 """Plans a query: rewrites its logical plan, chooses where it may start, and builds the steps from each such place.
 
-A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+A `Spec` is a query's clauses. It is `plain` if it has no grouping, paging
 or vector search. A `Scan` is a table with the conditions on that table alone. An access path is a way to find a table's
 rows. Its rank says how few it should name: from the best, ONE, FEW, EQUAL, RANGE, ORDERED and ALL. A summary is counts
 and sums by group that the indexes give, in place of the rows.
@@ -98,7 +98,7 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
     only_scan = _only_scan(graph)
     if only_scan and isinstance(graph.above[0], logical.LogicalCount):
         return _as_index_count(general, only_scan) or general
-    if not (spec.counting or spec.nearest) and (with_children := _as_parent_and_children(general)):
+    if not (spec.wants_only_count or spec.nearest) and (with_children := _as_parent_and_children(general)):
         return with_children
     if only_scan and (_only_sort_and_project(general.candidates[0].steps) or _groups_one_lookup(general)):
         return _as_single_page(general, only_scan) or general
@@ -169,10 +169,12 @@ def _as_parent_and_children(general: PagedPlan) -> ParentAndChildrenPlan | None:
     if len(steps) == 1 and isinstance(steps[0], IncludeStep) and not steps[0].includes:
         steps = steps[0].steps
     join = steps[0] if len(steps) == 1 else None
-    if not isinstance(join, JoinStep) or not isinstance(join.by, Column):
+    if not isinstance(join, JoinStep) or not isinstance(join.looked_up_term, Column):
         return None
     key_tests = restrictions(root.access.serves, "==", on=root.source.key)
-    joins_on_parent_key = join.by.source.table is root.source.table and join.by is join.by.source.key
+    joins_on_parent_key = (
+        join.looked_up_term.source.table is root.source.table and join.looked_up_term is join.looked_up_term.source.key
+    )
     is_plain_lookup = not (join.summary or join.seek or root.summary)
     shards = [*root.store.shards, *join.store.shards]
     is_in_one_slot = len(shards) == 2 and shards[0].slot == shards[1].slot
@@ -355,12 +357,13 @@ def _vector_start(nearest: NearestClause, graph: JoinGraph, stores: Stores) -> S
 def _parsers(spec: Spec, stores: Stores) -> Parsers:
     """Return a function that gives each source's parser: of models if they are returned, or else of the used fields."""
     items = list(walk(spec))
-    whole = set() if spec.counting else {term for term in spec.select if isinstance(term, Source)}
+    whole = set() if spec.wants_only_count else {term for term in spec.select if isinstance(term, Source)}
     whole |= {item.joins[-1].source for item in items if isinstance(item, IncludeClause)}
     whole |= {spec.root} if spec.nearest else set()
     made: dict[Source, Callable[[bytes], list[Any]]] = {}
 
     def parser(source: Source) -> Callable[[bytes], list[Any]]:
+        """Return what parses a table's pages: into models if they are wanted whole, or else just the used fields."""
         store = stores[source.table]
         if source in whole:
             return store.loader(source.table)

@@ -1,6 +1,6 @@
 """Checks that a query makes sense, and fills in what it leaves out: join keys, tie-breakers, columns.
 
-A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+A `Spec` is a query's clauses. It is `plain` if it has no grouping, paging
 or vector search. A `Source` is a table or an alias as a query names it.
 
 A scope is the sources that a part of the query may name. `replace_items(tree, change)` puts what `change` returns in
@@ -77,10 +77,10 @@ class _Resolver:
             _check_distinct(order, (*select, *outer))
         order = (
             ()
-            if spec.counting
+            if spec.wants_only_count
             else tuple(sort for sort in order if not _is_needless_null_key(sort, joins, where, outer))
         )
-        needs_stable_order = order or (spec.paged and not (spec.nearest or spec.counting))
+        needs_stable_order = order or (spec.has_limit_or_offset and not (spec.nearest or spec.wants_only_count))
         if needs_stable_order:  # break ties by whatever tells the results apart
             if spec.distinct:
                 ties = [term.key if isinstance(term, Source) else term for term in select]
@@ -88,7 +88,7 @@ class _Resolver:
                 ties = group if grouped else [source.key for source in own]
             sorted_on = {sort.term for sort in order}
             order += tuple(SortKey(term) for term in dict.fromkeys(ties) if term not in sorted_on)
-        includes = () if spec.counting else spec.includes
+        includes = () if spec.wants_only_count else spec.includes
         _check_includes(includes, select, own)
         if nearest := spec.nearest:
             _check_in_scope(nearest.column, own[:1])

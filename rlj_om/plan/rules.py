@@ -1,6 +1,6 @@
 """Rewrite rules. Each is a function from a logical plan to one that gives the same rows with less work.
 
-A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+A `Spec` is a query's clauses. It is `plain` if it has no grouping, paging
 or vector search. A `Source` is a table or an alias as a query names it.
 
 A condition is local to a source if a row of that source alone decides it. `conjuncts` splits conditions at each AND.

@@ -4,10 +4,10 @@ A comparison with the left row, such as `Message.id > Mark.seen`, becomes one wi
 reading an index for constants then serves for each left row too: its spans, their order and their sizes.
 
 A span is a stretch of a sorted index, given by its low and high ends. An `IndexMatch` is a sorted index fitted to
-conditions: it `serves` some of them, and equalities hold its first `fixed` fields. An `IndexOrder` says whether the
-index is read in `reverse`, in how many fields it then agrees with the query's order (`depth`), whether that settles the
-order (`total`), and whether it sorts the rest just the other way round (`mirror`). A `reshaped` column's stored form
-may not be its value, so no index serves it.
+conditions: it `serves` some of them, and equalities hold its first `equality_count` fields. An `IndexOrder` says
+whether the index is read in `reverse`, in how many fields it then agrees with the query's order, whether that settles
+the order (`is_total`), and whether it sorts the rest just the other way round (`reverses_ties`). A `reshaped` column's
+stored form may not be its value, so no index serves it.
 
 A left row is one of the rows joined so far. A column whose path has `fold` is indexed regardless of case.
 """
@@ -90,7 +90,7 @@ class Seek:
     @property
     def sorted_by(self) -> Sequence[Column]:
         """The columns in whose order the index gives the rows."""
-        return self.match.columns[self.match.fixed : self.order.depth] if self.order else ()
+        return self.match.columns[self.match.equality_count : self.order.agreeing_fields] if self.order else ()
 
     def spans(self, params: Params, values: Values) -> Spans:
         """Return the spans that hold a left row's matches. No comparison with NULL is true."""
@@ -119,10 +119,14 @@ def _useful_order(match: IndexMatch, links: Iterable[JoinComparison], first: Wan
         return None
     if not first.in_all:
         order = match.order_across_spans(first.keys)
-        return order if order.depth > match.fixed or order.total else None
+        return order if order.agreeing_fields > match.equality_count or order.is_total else None
     order = match.order_across_spans(first.keys, [link.own for link in links if link.op == "=="])
     # A row can match a later batch of left rows too, so not even its primary key settles the order.
-    return order._replace(total=order.total and len(first.keys) == 1) if order.depth > match.fixed else None
+    return (
+        order._replace(is_total=order.is_total and len(first.keys) == 1)
+        if order.agreeing_fields > match.equality_count
+        else None
+    )
 
 
 def best_seek(

@@ -61,12 +61,21 @@ def _links(root: ReadStep, steps: Sequence[Step]) -> list[SieveLink] | None:
     links: list[SieveLink] = []
     leader = root
     for step in steps:
-        if not isinstance(step, JoinStep) or step.outer or step.on or not isinstance(step.by, Column):
+        if (
+            not isinstance(step, JoinStep)
+            or step.outer
+            or step.make_match_filter
+            or not isinstance(step.looked_up_term, Column)
+        ):
             return None
-        is_chained = step.by.source is leader.source and (leader is not root or step.by is root.source.key)
-        if not (is_chained and is_lookup_key(step.by) and is_within_reach(step, leader, step.by)):
+        is_chained = step.looked_up_term.source is leader.source and (
+            leader is not root or step.looked_up_term is root.source.key
+        )
+        if not (
+            is_chained and is_lookup_key(step.looked_up_term) and is_within_reach(step, leader, step.looked_up_term)
+        ):
             return None
-        link = _link(step, step.by, is_last=step is steps[-1])
+        link = _link(step, step.looked_up_term, is_last=step is steps[-1])
         if not link:
             return None
         links.append(link)

@@ -45,7 +45,7 @@ class ReadStep(Step):
     store: Store
     parse: Callable[[bytes], list[Any]]
     key: Callable[[Any], Any]  # a row's primary key
-    keep: Bind | None  # the rows of a page that meet the conditions
+    make_filter: Bind | None  # the rows of a page that meet the conditions
     access: AccessPath
     partitions: Callable[[Params], list[Shard]] | None
     summary: Summary | None = None  # groups of its rows will do for the query, where the indexes can give them
@@ -61,7 +61,7 @@ class ReadStep(Step):
 
     def filter_rows(self, params: Params, rows: list[Any]) -> list[Any]:
         """Return the rows that meet the conditions on this table alone."""
-        return self.keep(params)(rows) if self.keep else rows
+        return self.make_filter(params)(rows) if self.make_filter else rows
 
     @cached_property
     def prefetches_eagerly(self) -> bool:
@@ -76,21 +76,21 @@ class JoinStep(ReadStep):
     outer: bool
     # "equal" and "band" look rows up by the left rows' keys, and "seek" by other values of theirs.
     # "load" reads through `access`, once.
-    how: Literal["equal", "band", "seek", "load"]
+    method: Literal["equal", "band", "seek", "load"]
     paths: tuple[Path, ...]
     left_keys: Bind
     right_keys: Bind
-    compound: bool  # keys are tuples, looked up by their first item
+    has_tuple_keys: bool  # keys are tuples, looked up by their first item
     band: type[BandProbe] | None  # how rows are matched where there is no equality
-    on: Bind | None  # the candidates for a left row that meet the remaining conditions
-    convert: bool  # the left keys are numbers of another kind
+    make_match_filter: Bind | None  # the candidates for a left row that meet the remaining conditions
+    converts_left_keys: bool  # the left keys are numbers of another kind
     seek: Seek | None = None  # it finds them in a sorted index, with bounds from each left row
     sort_values: Bind | None = None  # from its table's rows to their values in the order of that index
     loaded_order: Sorter | None = None  # of the rows that it loads, if only those that can be on the page are wanted
     is_to_one: bool = False  # a left row has at most one match
     parent: Store | None = None  # the table whose primary keys it looks up
-    one: bool = False  # it only matters whether there is a match
-    by: nodes.Term | None = None  # what it looks up, if that is one value of the same kind
+    needs_only_one_match: bool = False  # it only matters whether there is a match
+    looked_up_term: nodes.Term | None = None  # what it looks up, if that is one value of the same kind
     prefers_full_read: bool = False  # it would look up every parent's children, and reading them all at once is faster
 
     def routes(self, params: Params, values: Collection[Any]) -> Mapping[Shard, Collection[Any]]:
@@ -116,7 +116,7 @@ class Prefetch(NamedTuple):
 class FilterStep(Step):
     """Keeps the rows that meet some conditions."""
 
-    keep: Bind
+    make_filter: Bind
 
 
 @dataclass(eq=False, kw_only=True)

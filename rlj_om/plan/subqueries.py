@@ -1,6 +1,6 @@
 """Making a subquery of a query, and putting the result of an uncorrelated one in its place.
 
-A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+A `Spec` is a query's clauses. It is `plain` if it has no grouping, paging
 or vector search.
 
 An `Exists` asks only whether there is a row, a `Scalar` gives the first row's value, and a `ValueSet` gives all the
@@ -27,12 +27,16 @@ def subquery(kind: type[S], spec: Spec, offset: int, limit: int | None) -> S:
     if kind is not Exists and (len(spec.select) != 1 or isinstance(spec.select[0], Source)):
         raise QueryError("A subquery selects one column, as in .select(Order.clientid). For rows, use exists().")
     if kind is ValueSet:
-        return kind(spec if spec.paged else spec._replace(order=()), offset, limit)
+        return kind(spec if spec.has_limit_or_offset else spec._replace(order=()), offset, limit)
     limit = 0 if limit == 0 else 1
     if kind is Scalar:
-        return kind(spec._replace(paged=bool(spec.group) or spec.paged or not spec.grouped), offset, limit)
+        return kind(
+            spec._replace(has_limit_or_offset=bool(spec.group) or spec.has_limit_or_offset or not spec.grouped),
+            offset,
+            limit,
+        )
     spec = spec if spec.grouped or spec.distinct else spec._replace(select=(), order=())
-    return kind(spec._replace(paged=bool(offset or not limit)), offset, limit)
+    return kind(spec._replace(has_limit_or_offset=bool(offset or not limit)), offset, limit)
 
 
 def substituted(spec: Spec, results: Mapping[Subquery, list[Any]], params: list[Any]) -> Spec:

@@ -375,17 +375,25 @@ class DistinctValuesSummary(_SampledSummary):
             needed = usage.columns | _filtered_columns(
                 Scan(scan.source, tuple(set(scan.conditions) - set(match.serves)))
             )
-            columns = match.columns[: max(match.fixed, len(needed | set(match.columns[: match.fixed])))]
+            columns = match.columns[
+                : max(match.equality_count, len(needed | set(match.columns[: match.equality_count])))
+            ]
             if needed <= set(columns) and not any(column.kind is kinds.GEO for column in columns):
                 self.usable, self._match = True, match
                 depth = match.index.tie_depth(len(columns))
                 self._request = {"index": match.index.name, "depth": depth, "any": usage.any_row}
                 self._keep_fields([*needed, *_filtered_columns(scan)], usage)
-                self._has_plain_values = all(map(_attribute_type, columns)) and needed >= set(columns[match.fixed :])
+                self._has_plain_values = all(map(_attribute_type, columns)) and needed >= set(
+                    columns[match.equality_count :]
+                )
                 self._grouped_by = [column.names[0] for column in columns if column in needed]
                 order = match.order(usage.page_order)
                 is_one_run = match.serves_all_conditions and not match.has_several_spans
-                is_in_page_order = is_one_run and order.depth >= len(columns) and needed >= set(columns[match.fixed :])
+                is_in_page_order = (
+                    is_one_run
+                    and order.agreeing_fields >= len(columns)
+                    and needed >= set(columns[match.equality_count :])
+                )
                 self._page_direction = {"reverse": order.reverse} if usage.page_order and is_in_page_order else None
                 self.description = f"counts in {index_label(store, match.index.index)}"
                 break

@@ -1,6 +1,6 @@
 """Fills in what a query with a full-text search leaves out: its order, and the words that a snippet shows.
 
-A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+A `Spec` is a query's clauses. It is `plain` if it has no grouping, paging
 or vector search.
 """
 
@@ -17,7 +17,7 @@ from rlj_om.expr.nodes import Constant, Not, Predicate, ScalarCall, SortKey, Spe
 def with_relevance_order(spec: Spec, is_subquery: bool) -> Spec:
     """Sort a search by relevance, unless it has an order already, or its results are not the rows that matched."""
     searches = full_text.searches_in(spec.where)
-    order_is_unused = is_subquery and not spec.paged
+    order_is_unused = is_subquery and not spec.has_limit_or_offset
     if not searches or spec.order or spec.grouped or spec.distinct or spec.nearest or order_is_unused:
         return spec
     return spec._replace(order=(SortKey(full_text.relevance_of(searches[0]), descending=True),))

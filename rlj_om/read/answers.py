@@ -67,7 +67,7 @@ class BoundQuery(NamedTuple):
 
     spec: Spec  # resolved
     params: Params
-    bare: bool  # results are single items, not tuples
+    gives_single_items: bool  # results are single items, not tuples
     offset: int = 0
     limit: int | None = None
     shape: Callable[[list[Any]], list[Any]] | None = None  # turns results into what the user asked for
@@ -92,7 +92,7 @@ class _ResultCollector:
     def take(self, rows: list[Any]) -> Op[None]:
         """Count a batch of results, and stream or keep them unless only their number is wanted."""
         self.count += len(rows)
-        if not self.bound_query.spec.counting:
+        if not self.bound_query.spec.wants_only_count:
             results = self.bound_query.shape(rows) if self.bound_query.shape else rows
             if self.streaming:
                 yield Emit(results)
@@ -101,7 +101,7 @@ class _ResultCollector:
 
 
 def _complete_indexes(catalog: Catalog, spec: Spec, stores: Mapping[Table, Store]) -> Op[bool]:
-    """Gives rows the values that they lack in the query's indexed fields. Returns whether each run must do so.
+    """Give rows the values that they lack in the query's indexed fields. Return whether each run must do so.
 
     A row that was stored before a field was added may lack its value, and so be missing from that field's index.
     """
@@ -117,18 +117,19 @@ def _complete_indexes(catalog: Catalog, spec: Spec, stores: Mapping[Table, Store
 
 def cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
     """Return the query's plan, from the catalog's cache or newly made."""
-    cache, key = catalog.caches.of(_PLANS), (bound_query.spec, bound_query.bare)
+    cache, key = catalog.caches.of(_PLANS), (bound_query.spec, bound_query.gives_single_items)
     plans: QueryPlan | None = cache.get(key)
     if plans is None:
         stores = yield from catalog.bind_all(tables_in(bound_query.spec))
         if catalog.caches.size() > MOST_CACHED:
             catalog.caches.clear()
-        plans = plan_query(bound_query.spec, stores, bound_query.bare)
+        plans = plan_query(bound_query.spec, stores, bound_query.gives_single_items)
+        # A plan is not kept while its indexes have to be completed before each run.
         if not (yield from _complete_indexes(catalog, bound_query.spec, stores)):
             cache[key] = plans
     if bound_query.snapshot:
         bound_query.snapshot.check_covers(plans.slots)
-        plans = bound_query.snapshot.cheaper_plan(bound_query, plans)
+        plans = bound_query.snapshot.cheaper_plan(bound_query, plans)  # as one from a cached table's memory
         assert plans
     return plans
 
@@ -136,7 +137,7 @@ def cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
 def _links_of_frontier(catalog: Catalog, snapshot: Snapshot, links: Spec, frontier: Frontier | None) -> Op[list[Any]]:
     """Run a fixpoint's query, whose only parameter is the frontier's values if there is a frontier."""
     params = [frontier.values] if frontier else []
-    return rows(catalog, BoundQuery(links, params, bare=False, snapshot=snapshot, frontier=frontier))
+    return rows(catalog, BoundQuery(links, params, gives_single_items=False, snapshot=snapshot, frontier=frontier))
 
 
 def _prefers_rival(catalog: Catalog, bound_query: BoundQuery, rival: RowByRowRival, snapshot: Snapshot) -> Op[bool]:
@@ -164,10 +165,15 @@ def _plan_and_run_subqueries(
         results, params = {}, list(bound_query.params)
         for subquery in plan.subqueries:
             is_exists = isinstance(subquery, Exists)
-            spec = subquery.spec._replace(counting=True) if is_exists else subquery.spec
+            spec = subquery.spec._replace(wants_only_count=True) if is_exists else subquery.spec
             limit = 1 if is_exists and subquery.limit is None else subquery.limit
             inner = BoundQuery(
-                spec, bound_query.params, bare=True, offset=subquery.offset, limit=limit, snapshot=snapshot
+                spec,
+                bound_query.params,
+                gives_single_items=True,
+                offset=subquery.offset,
+                limit=limit,
+                snapshot=snapshot,
             )
             if before_each:
                 yield from before_each(subquery, inner)
@@ -180,7 +186,7 @@ def _plan_and_run_subqueries(
                     subquery,
                     results[subquery],
                     partial(_links_of_frontier, catalog, snapshot),
-                    lambda table: count(catalog, BoundQuery(table, [], bare=True)),
+                    lambda table: count(catalog, BoundQuery(table, [], gives_single_items=True)),
                 )
         spec = substituted(bound_query.spec, results, params)
         bound_query = bound_query._replace(spec=spec, params=params, snapshot=snapshot)
@@ -202,20 +208,23 @@ def _read_root(
     they are. The rows that sorts and groups have held back are then let through.
     """
     root, access, rows_needed = plan.root, plan.root.access, plan.results_needed(execution.rows_needed)
-    counts_rows = answer.bound_query.spec.counting and not plan.groups_rows
+    counts_rows = answer.bound_query.spec.wants_only_count and not plan.groups_rows
     drops_rows_early = answer.streaming or counts_rows or plan.groups_rows or rows_needed or execution.most_held
     execution.keeps_results = not drops_rows_early
     rows_read = 0
 
     def push_page(rows: list[Any], _last: bool) -> Op[None]:
+        """Send a page of the first table's rows through the steps."""
         nonlocal rows_read
         rows_read += len(rows)
+        # A lone shard's index can jump over the offset's rows by their positions. They must not be skipped again.
         if access.ranked_parts and lookups and lookups[0].skipped:
             execution.skip(lookups[0].skipped)
             lookups[0].skipped = 0
         return execution.begin(root, plan.steps, root.filter_rows(execution.params, rows), take)
 
     def has_enough(lookup: ShardLookup) -> bool:
+        """Tell whether the lookup can end: its other rows sort too late, or enough have been counted."""
         adjust_to_progress(plan, execution, lookup, rows_read)
         return execution.is_past_cutoff(lookup) if access.ordered_lookups else answer.count >= (rows_needed or 0)
 
@@ -229,7 +238,7 @@ def _read_root(
         yield from execution.push(plan.steps, neighbours, answer.take)
     elif ranking.candidates_of(root, execution.params):
         yield from ranking.read_best_first(plan, lookups, execution, push_page)
-    elif access.circle:
+    elif access.parts_within_radius:
         yield from _read_widening_circles(root, lookups, execution, push_page)
     else:
         may_stop = rows_needed and (access.ordered_lookups or counts_rows)
@@ -248,7 +257,7 @@ def _read_widening_circles(
 
     Once the sort has enough rows, `execution.cutoff[0]` is the distance of the last one that is needed.
     """
-    assert root.access.circle
+    assert root.access.parts_within_radius
     radius, old_versions = FIRST_RADIUS, partial(execution.old_versions, root)
     while True:
         yield from execution.lookups.read(root, lookups, old_versions, take, execution.seen_keys(root))
@@ -257,7 +266,7 @@ def _read_widening_circles(
             return
         growth = 2.5 if execution.lookups.docs else 5  # faster while the circles are empty
         radius = min(farthest_needed, radius * growth)
-        lookups = execution.tasks(root, root.access.circle(execution.params, radius))
+        lookups = execution.tasks(root, root.access.parts_within_radius(execution.params, radius))
 
 
 def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan | None]:
@@ -266,7 +275,7 @@ def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCol
     if not plan.root.summary:
         return None
     if any(other.root.source is not plan.root.source for other in plans.candidates):
-        return None
+        return None  # a plan that starts from another table may read less than all of this one's groups
     execution.from_summary = True  # unless ordinary rows are found to go with the groups
     rows = yield from summaries.fetch_all_groups(execution, plan.root)
     if rows is None:
@@ -284,7 +293,7 @@ def _run_cheapest(plans: PagedPlan, execution: Execution, answer: _ResultCollect
     The `Contest` measures the candidates, and may read one's first page as it does (`start`). A plan that reads more
     rows than its allowance raises PlanTooCostly.
     """
-    counting = answer.bound_query.spec.counting
+    counting = answer.bound_query.spec.wants_only_count
     contest = Contest(plans.candidates, counting)
     execution.lookups.allowance = Allowance()
     start = yield from contest.measure(execution)
@@ -318,7 +327,9 @@ def _run(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op
             return plan
         if len(plans.candidates) > 1:
             return (yield from _run_cheapest(plans, execution, answer))
-        yield from _read_root(plan, first_lookups(plan, execution, bound_query.spec.counting), execution, answer)
+        yield from _read_root(
+            plan, first_lookups(plan, execution, bound_query.spec.wants_only_count), execution, answer
+        )
     finally:
         for seen_keys in execution.seen.values():
             seen_keys.close()
@@ -339,7 +350,7 @@ def _attempt(catalog: Catalog, answer: _ResultCollector, may_sweep: bool) -> Op[
     lookups.frontier = bound_query.frontier
     execution.may_sweep = may_sweep and not answer.streaming
     yield from _run(plans, execution, answer)
-    return snapshot.due
+    return snapshot.shards_to_sweep
 
 
 def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool) -> Op[_ResultCollector]:
@@ -357,7 +368,7 @@ def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool
             yield from expiry.sweep(catalog, obstacle.shards)
             sweeps += 1
         else:
-            if due or catalog.expiring:
+            if due or catalog.next_expiry_by_table:
                 yield from expiry.sweep(catalog, due)
             return answer
 
@@ -369,7 +380,7 @@ def at_one_instant(catalog: Catalog, tables: Sequence[Table], read: Callable[[Sn
         stores = yield from catalog.bind_all(tables)
         snapshot = Snapshot(catalog.server, shards_by_slot(stores.values()))
         yield from read(snapshot)
-        return snapshot.due
+        return snapshot.shards_to_sweep
 
     yield from expiry.sweep(catalog, (yield from catalog.with_retries(attempt)))
 
@@ -379,13 +390,14 @@ def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[Query
     if bound_query.snapshot or ranking.has_search(bound_query.params):
         return None
     tracing.note_model(bound_query.spec.root.table.name)
-    cached: QueryPlan | None = catalog.caches.of(_PLANS).get((bound_query.spec, bound_query.bare))
+    cached: QueryPlan | None = catalog.caches.of(_PLANS).get((bound_query.spec, bound_query.gives_single_items))
     return cached or (yield from catalog.with_retries(partial(cached_plan, catalog, bound_query)))
 
 
 def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
     """Return all of the query's results, from one script where the plan allows."""
     plan = yield from plan_without_snapshot(catalog, bound_query)
+    # After its rows have proved too many for one script, a plan is passed over for some runs.
     if isinstance(plan, SinglePagePlan) and plan.notes.runs_to_skip:
         plan = plan.plan_to_try()
     if isinstance(plan, SinglePagePlan):
@@ -435,7 +447,7 @@ def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> 
         plan = plans.candidates[0]
         if any(step.store.is_in_memory for step in reading_steps([plan.root, *plan.steps])):
             return lines + explain_plan(plans, plan)
-        contest = Contest(plans.candidates, bound_query.spec.counting)
+        contest = Contest(plans.candidates, bound_query.spec.wants_only_count)
         yield from contest.measure(execution, reads_first_page=False)
         plan = contest.best()
         return lines + explain_plan(plans, plan, contest.estimates[plan].note)

@@ -1,7 +1,7 @@
 """Chooses among a query's candidate plans by their costs, and says how much the chosen one may read.
 
-An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A snapshot is `watched`
-inside a transaction, whose commit must repeat each lookup.
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. If a snapshot
+`is_in_transaction`, the commit must repeat each lookup.
 
 A plan's root is the step that reads its first table, through an `access` path. A path may have `ordered_lookups`, which
 give rows in the query's order, and `ranked_parts`, which picks just a page's rows by their ranks. `candidates_of` gives
@@ -39,9 +39,9 @@ def _ranked_parts(root: ReadStep, execution: Execution) -> list[Part] | None:
     assert root.access.ranked_parts
     snapshot, shards = execution.snapshot, root.shards(execution.params)
     limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
-    may_skip_offset = len(shards) == 1 and not snapshot.watched  # a commit must see each row before the page
+    may_skip_offset = len(shards) == 1 and not snapshot.is_in_transaction  # a commit must see each row before the page
     parts = root.access.ranked_parts(execution.params, execution.offset, limit, may_skip_offset)
-    if not (parts and snapshot.watched):
+    if not (parts and snapshot.is_in_transaction):
         return parts
     # The index has the stored versions of a transaction's own rows, and each of those may take a place.
     changed = [keys for shard in shards if (keys := snapshot.changed_keys(shard)) is not None]
@@ -57,7 +57,7 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
     ranked = None
     if candidates := candidates_of(root, params):
         ranked = candidates.first.parts
-    elif path.ranked_parts and not (execution.snapshot.watched and ordered):
+    elif path.ranked_parts and not (execution.snapshot.is_in_transaction and ordered):
         ranked = _ranked_parts(root, execution)
     if ranked is not None:
         lookups = execution.tasks(root, ranked)
@@ -82,7 +82,7 @@ def adjust_to_progress(plan: PhysicalPlan, execution: Execution, lookup: ShardLo
     A plan that has half of its results is also allowed more rows, since another would have to start from nothing.
     """
     sorts = [step for step in plan.steps if isinstance(step, SortStep) and step.paged]
-    results = len(execution.held.get(sorts[0], ())) if sorts else 0
+    results = len(execution.state_by_step.get(sorts[0], ())) if sorts else 0
     missing = (execution.rows_needed or 0) - results
     if results and missing > 0:
         likely_rows = (missing + _SPARE_RESULTS) * rows_read // results
@@ -120,7 +120,7 @@ class Contest:
         roots, offers = {}, []
         for plan in self._candidates:
             path = plan.root.access
-            parts = None if path.rank == access.ALL or path.circle else path.parts(params)
+            parts = None if path.rank == access.ALL or path.parts_within_radius else path.parts(params)
             roots[plan.root] = [measuring.add(shard, parts) for shard in plan.root.shards(params)]
             lookups = first_lookups(plan, execution, self._counting) if reads_first_page else []
             if len(lookups) == 1 and len(execution.snapshot.slots) == 1:
@@ -133,7 +133,7 @@ class Contest:
         for plan in self._candidates:
             may_stop = stops_early(plan, self._counting) or bool(candidates_of(plan.root, params))
             self.estimates[plan] = Estimate(
-                plan, sizes, execution.rows_needed, may_stop, not execution.snapshot.watched
+                plan, sizes, execution.rows_needed, may_stop, not execution.snapshot.is_in_transaction
             )
             self._costs[plan] = self.estimates[plan].cost
             plan.root.cost_per_row = max(self._costs[plan], 1) / max(sizes.roots[plan.root], 1)

@@ -53,7 +53,7 @@ class DeadlineWatch:
         self.shard = shard
         self._wire = encode({name: shard.wire.get(name, False) for name in _WIRE_FIELDS})
         self._place = (shard.store.server, shard.prefix)
-        self._tracker = KeyTracker(shard.store.server.owner(shard.prefix), shard.store.head)
+        self._tracker = KeyTracker(shard.store.server.owner(shard.prefix), shard.store.row_key_prefix)
         self._connection_lock = threading.Lock()
         self._other_keys: set[bytes] = set()  # under the table's prefix, and known to be no rows
         self._lock = threading.Lock()  # for all that follows. It is never held during I/O

@@ -2,7 +2,7 @@
 
 An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A lookup is a list of
 parts, each a dict that tells the read script one way to find rows. A step's compiled fields take the query's parameters
-and give a function, as in `step.keep(params)(rows)`. A snapshot is `watched` inside a transaction, whose commit must
+and give a function, as in `step.make_filter(params)(rows)`. If a snapshot `is_in_transaction`, the commit must
 repeat each lookup.
 
 A plan's root reads its first table. A sink takes batches of rows. The snapshot keeps the run to one instant: rows that
@@ -74,20 +74,20 @@ class Execution(ABC):
         self.keeps_results = False  # every row that it joins will be in memory at the end anyway
         self.local_indexes: dict[JoinStep, LocalIndex] = {}
         self.most_held: int | None = None
-        self.held: dict[Step, Any] = {}  # what each step keeps from one batch to the next
+        self.state_by_step: dict[Step, Any] = {}  # what each step keeps from one batch to the next
         self.seen: dict[Any, SeenKeys] = {}
         self._old_versions: dict[ReadStep, tuple[int, list[Any], RowsByKey]] = {}
 
     @abstractmethod
     def push(self, steps: Sequence[Step], rows: list[Row], sink: Sink) -> Op[None]:
-        """Runs a batch through the steps. The sink gets what comes out, in any number of batches."""
+        """Run a batch through the steps. The sink gets what comes out, in any number of batches."""
 
     @abstractmethod
     def finish(self, steps: Sequence[Step], started_from: list[Row], sink: Sink) -> Op[None]:
-        """Runs on the rows that the steps held back, now that no more will come."""
+        """Send on the rows that the steps held back, now that no more will come."""
 
     def begin(self, root: ReadStep, steps: Sequence[Step], found: list[Any], sink: Sink) -> Op[None]:
-        """Pushes what the root has found, a row for each."""
+        """Push the first table's rows through the steps, each as a tuple of one item."""
         return self.push(steps, list(zip(found)), sink)
 
     def start_again(self) -> Op[None]:
@@ -98,7 +98,7 @@ class Execution(ABC):
         self.lookups.params, self.lookups.allowance = self.params, Allowance()
         for seen_keys in self.seen.values():
             seen_keys.close()
-        self.cutoff, self.held, self.seen, self.local_indexes = NO_CUTOFF, {}, {}, {}
+        self.cutoff, self.state_by_step, self.seen, self.local_indexes = NO_CUTOFF, {}, {}, {}
 
     def skip(self, rows: int) -> None:
         """Reduce the offset by the number of rows that an index has passed over."""
@@ -116,8 +116,9 @@ class Execution(ABC):
             return False
         if ordered.is_past(self.cutoff, lookup.parts):
             return True
+        # A "ties" part reads the rows that are equal in the index's sort keys. `most` is the size of the next page.
         is_among_ties = bool(lookup.parts) and lookup.parts[0]["op"] == "ties"
-        if ordered.narrowed and (is_among_ties or not self.snapshot.watched or lookup.most > 2 * TRIAL_ROWS):
+        if ordered.narrowed and (is_among_ties or not self.snapshot.is_in_transaction or lookup.most > 2 * TRIAL_ROWS):
             rest = ordered.narrowed(self.cutoff, lookup.parts)
             if rest is not lookup.parts:
                 # The first rows among the ties bring the cutoff much nearer, so the pages start small again.
@@ -151,7 +152,7 @@ class Execution(ABC):
         if count < len(texts):
             new = parse_page(fetch.store, join_page(texts[count:]), fetch.parse)
             rows += new
-            if isinstance(fetch, JoinStep) and fetch.how == "equal":
+            if isinstance(fetch, JoinStep) and fetch.method == "equal":
                 group_by_key(new, fetch.right_keys(self.params)(new), groups)
             self._old_versions[fetch] = (len(texts), rows, groups)
         old = rows if keys is None else [row for key in keys for row in groups.get(key, ())]

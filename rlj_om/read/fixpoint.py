@@ -119,7 +119,7 @@ def reachable_values(
     some_links = all_links._replace(where=(In(origin, Param(0)),))
 
     def count_rows() -> Op[int]:
-        return count_of(Spec(origin.source, select=(origin.source,), counting=True))
+        return count_of(Spec(origin.source, select=(origin.source,), wants_only_count=True))
 
     yield from relatives.read(
         start, lambda frontier: rows_of(some_links if frontier else all_links, frontier), count_rows, query.is_indexed

@@ -38,7 +38,7 @@ class Frontier:
         """Return what has the script go on from the root's rows, or None if it cannot or had better not."""
         origin, store = self.origin, root.store
         is_by_values = any(isinstance(test, In) and test.term is origin for test in root.access.serves)
-        if not is_by_values or root.access.once or len(store.shards) > 1 or len(self.values) > _MOST_VALUES:
+        if not is_by_values or root.access.names_rows_once or len(store.shards) > 1 or len(self.values) > _MOST_VALUES:
             return None
         part = store.prefetch_part(origin.path)
         if not (part and is_lookup_key(origin) and is_lookup_key(self._destination)) or self._further_levels == 0:

@@ -2,14 +2,15 @@
 
 An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. An `Execution` is one
 run of a plan. A row is a tuple, with an item for each table joined so far. A step's compiled fields take the query's
-parameters and give a function, as in `step.keep(params)(rows)`. A summary is counts and sums by group that the indexes
-give, in place of the rows. A seek finds a left row's matches in a sorted index, between bounds made from that row's
-values.
+parameters and give a function, as in `step.make_filter(params)(rows)`. A summary is counts and sums by group that the
+indexes give, in place of the rows. A seek finds a left row's matches in a sorted index, between bounds made from that
+row's values.
 
-The left rows are those that reach the join, and the right table is the one being joined. `step.how` is "equal", "band"
-(an interval or a distance) or "seek" for lookups, and "load" to read the table once. `step.on` tests the conditions
-that the keys do not, and `step.one` says that one match is enough. `execution.held` keeps a table that has been read
-whole. `old_versions` gives the rows that have changed since the query's instant, as they were then.
+The left rows are those that reach the join, and the right table is the one being joined. `step.method` is "equal",
+"band" (an interval or a distance) or "seek" for lookups, and "load" to read the table once. `step.make_match_filter`
+tests the conditions that the keys do not, and `step.needs_only_one_match` says that one match is enough.
+`execution.state_by_step` keeps a table that has been read whole. `old_versions` gives the rows that have changed since
+the query's instant, as they were then.
 """
 
 from collections.abc import Collection, Iterator
@@ -54,10 +55,10 @@ def pair_rows(
 
     `had` says whether each left row has had a match, and is updated. On the `last` page, a left join pads the others.
     """
-    if step.on:
-        on = step.on(params)
+    if step.make_match_filter:
+        on = step.make_match_filter(params)
         matches = [rows and on(row, rows) for row, rows in zip(left, matches, strict=True)]
-    if step.outer or step.one:
+    if step.outer or step.needs_only_one_match:
         had[:] = [a or bool(b) for a, b in zip(had, matches, strict=True)]
         if last and step.outer:
             matches = [rows if matched else _NO_MATCH for matched, rows in zip(had, matches, strict=True)]
@@ -137,7 +138,7 @@ class _BatchJoin:
         else:
             self.first_matches = seeking.FirstMatches(execution, step, seek, left, count)
             tasks, enough = self.first_matches.lookups(), self.first_matches.has_enough
-        old_versions = partial(execution.old_versions, step, self.wanted if step.how == "equal" else None)
+        old_versions = partial(execution.old_versions, step, self.wanted if step.method == "equal" else None)
         yield from execution.lookups.read(step, tasks, old_versions, self._pair_page, enough=enough)
 
     def pair_by_lookup(self) -> Op[None]:
@@ -146,10 +147,10 @@ class _BatchJoin:
         if self.probe:
             tasks = execution.tasks(step, self.probe.parts(step.store, step.paths) if wanted else [])
         else:
-            tasks = _lookups_for_keys(execution, step, wanted, step.one)
+            tasks = _lookups_for_keys(execution, step, wanted, step.needs_only_one_match)
         old_versions = partial(execution.old_versions, step, None if step.band else wanted)
         yield from execution.lookups.read(step, tasks, old_versions, self._pair_page)
-        if step.one:
+        if step.needs_only_one_match:
             # One row was fetched for each key. If any of those did not count, there may be others.
             matched = {key for key, has_matched in zip(self.keys, self.has_matched, strict=True) if has_matched}
             if execution.snapshot.changed or execution.lookups.docs != len(matched):
@@ -159,6 +160,7 @@ class _BatchJoin:
 
 def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
     """Send the sink each left row with its matches, from a summary, from the whole right table or from a lookup."""
+    # A summary may be a count for each left row's seek, groups for some keys (`keyed`), or all the table's groups.
     has_summary = step.summary and step not in execution.steps_without_summary
     if step.seek and has_summary and isinstance(step.summary, SeekCountSummary):
         counted, left = yield from seeking.count_matches(execution, step, step.seek, left)
@@ -170,23 +172,24 @@ def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> O
         if step.summary.keyed:
             if (yield from batch.pair_with_summary()):
                 return
-        elif step not in execution.held:
+        elif step not in execution.state_by_step:
             yield from _load_summary(execution, step)
-    is_sought = step.seek and step not in execution.held
+    is_sought = step.seek and step not in execution.state_by_step
     if step.seek and is_sought and not (yield from seeking.has_small_buckets(execution, step, step.seek, left)):
         is_too_wide = step.seek.first and not step.seek.first.in_all and len(left) > seeking.SOUGHT_AT_ONCE
         for part in batch.divided(step.seek) if is_too_wide else [batch]:
             yield from part.pair_by_seek(step.seek)
         return
     if _lookups_cost_more_than_reading_all(execution, step, len(left)):
-        holds_table = step in execution.held or execution.lookups.can_hold(step)
-        has_integer_key = step.how == "equal" and step.paths[0].kind == "int"
+        # A table that is too large to hold gets an index in a local file, which turns join keys into primary keys.
+        holds_table = step in execution.state_by_step or execution.lookups.can_hold(step)
+        has_integer_key = step.method == "equal" and step.paths[0].kind == "int"
         if not holds_table and has_integer_key and step not in execution.local_indexes:
             yield from _build_local_index(execution, step)
     else:
-        holds_table = step in execution.held or step.how == "load"
+        holds_table = step in execution.state_by_step or step.method == "load"
     if holds_table:
-        rows, keys, groups = execution.held.get(step) or (yield from _load_table(execution, step))
+        rows, keys, groups = execution.state_by_step.get(step) or (yield from _load_table(execution, step))
         yield from batch.pair(batch.probe.group(rows, keys) if batch.probe else groups, last=True)
     else:
         yield from batch.pair_by_lookup()
@@ -195,14 +198,14 @@ def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> O
 def _lookups_cost_more_than_reading_all(execution: Execution, step: JoinStep, left_rows: int) -> bool:
     """Decide whether a join that was planned as lookups should now read its whole table once instead.
 
-    `reader.loaded` has the joins that have changed to doing so. `lookup_overhead` is the work that the server reports
-    to have wasted on scattered keys.
+    `reader.joins_loaded_whole` has the joins that have changed to doing so. `lookup_overhead` is the work that the
+    server reports to have wasted on scattered keys.
     """
     reader = execution.lookups
     if step.prefers_full_read and execution.keeps_results and left_rows >= FIRST_PAGE:
-        reader.loaded.add(step)
-    has_evidence = bool(execution.snapshot.lookup_overhead or reader.loaded)
-    return step.how != "load" and has_evidence and reader.should_load(step)
+        reader.joins_loaded_whole.add(step)
+    has_evidence = bool(execution.snapshot.lookup_overhead or reader.joins_loaded_whole)
+    return step.method != "load" and has_evidence and reader.should_load(step)
 
 
 def _rows_with_join_keys(execution: Execution, step: JoinStep, page: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -212,7 +215,7 @@ def _rows_with_join_keys(execution: Execution, step: JoinStep, page: list[Any]) 
     """
     rows, keys_of = step.filter_rows(execution.params, page), step.right_keys(execution.params)
     keys = keys_of(rows)
-    if step.how in ("load", "seek") or not step.store.foreign_rows() or step.store.is_key(step.paths[0]):
+    if step.method in ("load", "seek") or not step.store.foreign_rows() or step.store.is_key(step.paths[0]):
         return rows, keys
     # Other libraries' writes are not logged, so a row could turn up under a second key.
     known_consistent = not (execution.lookups.foreign_rows or execution.snapshot.old_versions)
@@ -240,7 +243,7 @@ def _load_table(execution: Execution, step: JoinStep) -> Op[tuple[list[Any], lis
         for group in groups.values():
             yield from sorting.sort(group, sorting.bind_sort_keys(step.loaded_order, execution.params))
             del group[execution.rows_needed :]
-    loaded = execution.held[step] = (rows, keys, groups)
+    loaded = execution.state_by_step[step] = (rows, keys, groups)
     return loaded
 
 
@@ -252,7 +255,7 @@ def _build_local_index(execution: Execution, step: JoinStep) -> Op[None]:
         rows = step.filter_rows(execution.params, page)
         values = step.right_keys(execution.params)(rows)
         keys = map(store.key_text, map(store.key_kind.plain, map(step.key, rows)))
-        index.add([value and value[0] for value in values] if step.compound else values, keys)
+        index.add([value and value[0] for value in values] if step.has_tuple_keys else values, keys)
         yield from ()
 
     yield from execution.read(step, step.access.parts(execution.params), take)
@@ -267,7 +270,7 @@ def _load_summary(execution: Execution, step: JoinStep) -> Op[None]:
         execution.steps_without_summary.add(step)
     else:
         keys = step.right_keys(execution.params)(rows)
-        execution.held[step] = (rows, keys, {} if step.band else group_by_key(rows, keys, {}))
+        execution.state_by_step[step] = (rows, keys, {} if step.band else group_by_key(rows, keys, {}))
 
 
 def _lookups_for_keys(execution: Execution, step: JoinStep, keys: Collection[Any], one: bool) -> list[ShardLookup]:
@@ -276,10 +279,10 @@ def _lookups_for_keys(execution: Execution, step: JoinStep, keys: Collection[Any
     The script that read the left rows may have looked up some keys already. With `one`, one row for each key will do.
     """
     store, path, tasks = step.store, step.paths[0], []
-    # A `compound` key is a tuple, of which only the first item is looked up. `convert` says that the keys are numbers
+    # Of a key that is a tuple, only the first item is looked up. Keys are converted if they are numbers
     # of another kind than the index holds, as when a float is joined to an int.
-    values = dict.fromkeys(key[0] for key in keys) if step.compound else keys
-    if step.convert:
+    values = dict.fromkeys(key[0] for key in keys) if step.has_tuple_keys else keys
+    if step.converts_left_keys:
         values = {kinds.nearest(kinds.KINDS[path.kind], value) for value in values}
     prefetch = execution.lookups.prefetched.pop(step, None)
     if prefetch and prefetch.task.parts and not prefetch.keys <= set(map(str, values)):

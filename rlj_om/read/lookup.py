@@ -1,12 +1,14 @@
 """Reads the rows that a lookup names, page by page, as of a snapshot.
 
 An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A lookup is a list of
-parts, each a dict that tells the read script one way to find rows. A snapshot is `watched` inside a transaction, whose
-commit must repeat each lookup.
+parts, each a dict that tells the read script one way to find rows. If a snapshot `is_in_transaction`, the commit must
+repeat each lookup.
 
 A `task` is a ShardLookup, and `fetch` is the plan's step that reads the table. A program is what the script runs: some
 parts, and joins to prefetch from the rows that they find. The script numbers shards from 1. An allowance limits the
 rows that a plan may read while another plan could take its place. BUDGET is the work of one script, in small rows.
+A sieve is an exists() that the script tests on rows' keys, so that it need not fetch those that fail. A frontier is the
+level of a tree or graph that a fixpoint is reading.
 """
 
 import math
@@ -47,12 +49,12 @@ class ShardLookup:
     __slots__ = (
         "is_measured",
         "joins",
+        "keys_passing_sieves",
         "lookup",
         "most",
         "ordered",
         "page",
         "parts",
-        "passed",
         "prefetched",
         "request",
         "shard",
@@ -65,7 +67,7 @@ class ShardLookup:
         self.most = most  # rows in its next page
         self.page: list[bytes] | None = None  # one that has come and is not yet read
         self.prefetched: list[tuple[JoinStep, Prefetched]] = []  # what came with that page
-        self.passed: bytes | None = None  # the keys in that page which are sure to pass the step's sieves, as JSON
+        self.keys_passing_sieves: bytes | None = None  # those of that page which are sure to pass, as JSON
         self.request: PageRequest | None = None
         self.joins: list[tuple[PrefetchJoin, JoinStep, Shard]] = []  # those of that request
         self.skipped = 0  # rows that sort before its own, and were not read
@@ -93,9 +95,9 @@ class LookupReader:
         self.params: Any = None  # those of the query
         self.prefetched: dict[JoinStep, Prefetched] = {}
         # For each exists() that is a sieve: the keys in the latest page for which its outcome is known, and what it is.
-        self.settled: dict[Step, tuple[set[str], bool]] = {}
+        self.settled_by_sieves: dict[Step, tuple[set[str], bool]] = {}
         self.frontier: Frontier | None = None  # if the query reads a level of a fixpoint
-        self.loaded: set[JoinStep] = set()  # those whose keys the script need not look up
+        self.joins_loaded_whole: set[JoinStep] = set()  # those whose keys the script need not look up
         self.foreign_rows = False  # whether any page has had a row from another library
         self.docs = 0  # how many the server has sent for the lookup that was read last
         self.allowance: Allowance | None = None  # while another plan could take this one's place
@@ -110,10 +112,10 @@ class LookupReader:
         """Return whether looking up scattered keys has cost as much as reading the table, which is then done."""
         wasted, size = self.snapshot.lookup_overhead.get(join.store, (0, 0))
         if wasted > size > 0 and not join.store.is_key(join.paths[0]):
-            self.loaded.add(join)
-        if join in self.loaded:
+            self.joins_loaded_whole.add(join)
+        if join in self.joins_loaded_whole:
             self.prefetched.pop(join, None)
-        return join in self.loaded
+        return join in self.joins_loaded_whole
 
     def can_hold(self, join: JoinStep) -> bool:
         """Return whether the join's table is small enough to keep in memory."""
@@ -131,12 +133,16 @@ class LookupReader:
 
     def _joins(self, fetch: ReadStep, shard: Shard) -> list[tuple[PrefetchJoin, JoinStep, Shard]]:
         """List the joins that the script can prefetch from this shard's rows, each with its step and shard."""
+        # `leaders` has each table whose rows the script will have, and grows as joins are added. A join's `source` is
+        # the number of the one whose rows give its keys.
         here, joins, leaders = self.snapshot.slots[shard.slot], [], [(fetch, shard)]
         for source, (leader, place) in enumerate(leaders, 1):
             for step, field, part, eager in leader.prefetches:
                 target = step.shard_beside(place)
                 if target.slot == shard.slot:
-                    sent = PrefetchJoin(here.index(target) + 1, source, field, part, eager, step in self.loaded)
+                    sent = PrefetchJoin(
+                        here.index(target) + 1, source, field, part, eager, step in self.joins_loaded_whole
+                    )
                     sent.sifted = any(sieve.links[0].join is step for sieve in fetch.sieves)
                     joins.append((sent, step, target))
                     leaders.append((step, target))
@@ -149,7 +155,7 @@ class LookupReader:
         task.joins = self._joins(fetch, task.shard)
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
         program = ReadProgram(number, sent, task.most, [join for join, _, _ in task.joins])
-        if self.snapshot.watched:  # it must know of each lookup and row that the answer rests on
+        if self.snapshot.is_in_transaction:  # it must know of each lookup and row that the answer rests on
             return program
         # A short lookup would gain nothing, and an allowance or an early stop goes by the rows that come.
         if fetch.screening_tests and not (is_first_page or self.allowance or task.ordered):
@@ -191,6 +197,7 @@ class LookupReader:
     def _check_allowance(self, allowance: Allowance, task: ShardLookup) -> Op[None]:
         """Raise PlanTooCostly if the plan has read too much, or would do so by reading the rest of this lookup."""
         rows_ahead = 0.0
+        # A lookup in order, or a seek of each span's first rows, is not expected to be read to its end.
         may_stop = task.ordered or task.parts[-1]["op"] == "seek"
         if task in self._on_trial and not (task.is_measured or may_stop):  # its first page was not all of it
             measuring, task.is_measured = Measuring(self.snapshot), True
@@ -212,16 +219,17 @@ class LookupReader:
 
     def store_reply(self, fetch: ReadStep, task: ShardLookup, reply: ReadReply) -> None:
         """Put a reply's page, its unread parts and its prefetched matches in the lookup."""
+        # The first page is the lookup's own, and each other belongs to a prefetched join. A page's `rest` is its unread
+        # parts. A join's `keys` are those that the script has looked up, and `followed` the same for a fixpoint.
         snapshot, (root, *pages) = self.snapshot, map(FoundRows._make, reply.pages)
         task.request, task.page = None, root.docs
         task.skipped += root.skipped or 0
-        task.passed = root.keys
+        task.keys_passing_sieves = root.keys
         if root.followed and self.frontier:
             self.frontier.add(root.followed)
         if self.allowance:
-            self.allowance.spent += sum(len(page.docs) for page in (root, *pages)) + int(
-                SIFTED_KEY_COST * (root.sifted or 0)
-            )
+            cost_of_sieves = int(SIFTED_KEY_COST * (root.sifted or 0))
+            self.allowance.spent += sum(len(page.docs) for page in (root, *pages)) + cost_of_sieves
             self._on_trial[task] = None
         if root.rest:
             task.parts = snapshot.parts_left(task.shard, root.rest) + task.parts
@@ -231,17 +239,17 @@ class LookupReader:
                 matches.page, prefetched = page.docs, Prefetched(page.keys, matches)
                 if self.allowance:
                     self._on_trial[matches] = None
-                if snapshot.watched:
+                if snapshot.is_in_transaction:
                     matches.lookup = [{**sent.part, "keys": list(prefetched.keys)}]
                 task.prefetched.append((join, prefetched))
         if task.parts and fetch.prefetches_eagerly:
-            # Size the next page so that its matches fit in the same script.
+            # Size the next page so that its matches fit in the same script, with more to spare if these did not.
             share = 0.55 if any(page.rest for page in pages) else 0.7
             fitting = max(len(root.docs), 1) * BUDGET * share / max(reply.work, 1)
             task.most = max(16, min(int(fitting), 2 * task.most))
 
     def _complete_old_versions(self, fetch: ReadStep, old_versions: Callable[[], list[Any]]) -> Op[list[Any]]:
-        """Returns `old_versions()`, after giving the old versions of rows any values that they lack.
+        """Return `old_versions()`, after giving the old versions of rows any values that they lack.
 
         Parsing raises ValueNotGiven for a row that was stored before a field was added, and has no value for it yet.
         """
@@ -271,7 +279,7 @@ class LookupReader:
             self.docs = yield from snapshot.read_from_memory(fetch, tasks, self.params, take, enough)
             return
         queue = deque(task for task in tasks if task.parts or task.page is not None)
-        index_never_repeats = fetch.access.once and len(queue) == 1 and not isinstance(fetch, JoinStep)
+        index_never_repeats = fetch.access.names_rows_once and len(queue) == 1 and not isinstance(fetch, JoinStep)
         if len(queue) > 1:  # the shards work at the same time
             for task in queue:
                 if task.page is None:
@@ -319,8 +327,8 @@ class LookupReader:
             self.store_reply(fetch, task, (yield from self.snapshot.receive(task.request)))
         texts = task.page or []
         if fetch.sieves:
-            passed = set(msgspec.json.decode(task.passed or b"[]"))
-            self.settled = {sieve.step: (passed, not sieve.negated) for sieve in fetch.sieves}
+            passed = set(msgspec.json.decode(task.keys_passing_sieves or b"[]"))
+            self.settled_by_sieves = {sieve.step: (passed, not sieve.negated) for sieve in fetch.sieves}
         self.prefetched.update(task.prefetched)
         task.prefetched = []
         if task.parts and may_stop:
@@ -328,7 +336,7 @@ class LookupReader:
         elif task.parts:  # the server fetches the next page while we build this one's rows
             yield from self._send(fetch, task, ahead=True)
         task.page = None
-        if not (task.parts or task.request or self.snapshot.watched):  # nothing is left of it to give up
+        if not (task.parts or task.request or self.snapshot.is_in_transaction):  # nothing is left of it to give up
             self._on_trial.pop(task, None)
         return texts
 
@@ -341,7 +349,7 @@ class LookupReader:
             page = join_page((yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)))
             rows = snapshot.rows(task.shard, page, fetch.parse, fetch.key)
         self._latest_rows = rows
-        if snapshot.watched:
+        if snapshot.is_in_transaction:
             snapshot.watch(task, page, fetch, self.params)
         if len(texts) > FIRST_PAGE:
             yield YIELD_TO_LOOP

@@ -2,10 +2,10 @@
 
 An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. An `Execution` is one
 run of a plan. A row is a tuple, with an item for each table joined so far. A step's compiled fields take the query's
-parameters and give a function, as in `step.keep(params)(rows)`.
+parameters and give a function, as in `step.make_filter(params)(rows)`.
 
 `execution.push(steps, rows, sink)` runs rows through steps, and gives the sink what comes out. `finish` lets through
-what sorts and groups have held back. `execution.held` keeps each step's state between batches.
+what sorts and groups have held back. `execution.state_by_step` keeps each step's state between batches.
 """
 
 from operator import add
@@ -29,13 +29,18 @@ def _numbered(rows: list[Row]) -> list[Row]:
 def semi_join(execution: Execution, step: SemiJoinStep, rows: list[Row]) -> Op[list[Row]]:
     """Add to each row whether the step's nested steps give any row from it."""
     join = step.steps[0]
-    if isinstance(join, JoinStep) and join.one and join.store.is_in_memory and not join.convert:
+    if (
+        isinstance(join, JoinStep)
+        and join.needs_only_one_match
+        and join.store.is_in_memory
+        and not join.converts_left_keys
+    ):
         answers = execution.snapshot.have_matches_in_memory(join, join.left_keys(execution.params)(rows))
         return list(map(add, rows, zip(answers)))
     width, found, numbered = len(rows[0]), set[int](), _numbered(rows)
-    if step in execution.lookups.settled:  # the script has tested these rows' keys
+    if step in execution.lookups.settled_by_sieves:  # the script has tested these rows' keys
         assert isinstance(step.steps[0], JoinStep)
-        keys, has_row = execution.lookups.settled[step]
+        keys, has_row = execution.lookups.settled_by_sieves[step]
         own_keys = step.steps[0].left_keys(execution.params)(rows)
         numbered = [row for row, key in zip(numbered, own_keys, strict=True) if str(key) not in keys]
         if has_row:
@@ -63,7 +68,7 @@ def subselect(execution: Execution, step: SubqueryStep, rows: list[Row]) -> Op[l
     The nested steps give pairs of a row's number and a value. `step.window` applies the offset and the limit to a row's
     values, and `step.result` makes the result from them.
     """
-    known: dict[Any, Any] = execution.held.setdefault(step, {})
+    known: dict[Any, Any] = execution.state_by_step.setdefault(step, {})
     if len(known) > _REMEMBERED:
         known.clear()
     keys = list(map(step.key(execution.params), rows))

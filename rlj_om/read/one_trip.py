@@ -59,7 +59,7 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
     It tries a plain Redis command first, and a script where that cannot tell. Parsing raises ValueNotGiven for a row
     that was stored before a field was added, which is then given its value.
     """
-    store = catalog.bound.get(table) or (yield from catalog.bind(table))
+    store = catalog.bound_stores.get(table) or (yield from catalog.bind(table))
     if store.partitions_ignore_key:
         return None
     shard, key_text, text = store.shard_for(key), store.key_text(key), None
@@ -70,7 +70,7 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
         text = None
     if text is None:
         text = yield from _get_by_script(catalog, shard, key_text)
-    if catalog.expiring:
+    if catalog.next_expiry_by_table:
         yield from expiry.sweep(catalog, [])
     try:
         return parse_page(store, text or b"", store.loader(table))
@@ -84,14 +84,9 @@ def _get_by_script(catalog: Catalog, shard: Shard, key: str) -> Op[bytes | None]
     server = catalog.server
     checks_eviction = server.begin_eviction_check(shard.slot)
     args = GetArguments(shard.packed, key, b"1" if checks_eviction else b"")
-    found = GetReply._make(
-        (
-            yield from run_script(
-                server, ScriptCall(sources.GET, shard.prefix, args, brief=True, checks_eviction=checks_eviction)
-            )
-        )
-    )
-    if not (found.doc and found.clock):
+    call = ScriptCall(sources.GET, shard.prefix, args, brief=True, checks_eviction=checks_eviction)
+    found = GetReply._make((yield from run_script(server, call)))
+    if not (found.doc and found.clock):  # the script gives its clock only with a row that has a deadline
         return found.doc
     catalog.expect_expiry(shard.store, ((Doc(found.doc).deadline or 0) - found.clock) / 1000)
     return without_expired(shard.store, found.doc, found.clock)
@@ -132,7 +127,7 @@ def count(
         together[-1].remember_index_health(reply.health)
         due += [together[number - 1] for number in reply.due]
         total = None if total is None or reply.total is None else total + reply.total
-    if total is not None and (due or catalog.expiring):
+    if total is not None and (due or catalog.next_expiry_by_table):
         yield from expiry.sweep(catalog, due)
     return total
 
@@ -154,6 +149,7 @@ def _page_call(
         if command:
             args = EqualArguments(encode(shard.wire_for_one_script(check_eviction)), b"1" if check_eviction else b"")
             return ScriptCall(sources.EQUAL, shard.prefix, [*args, *command], checks_eviction=check_eviction)
+    # A path with `ranked_parts` picks just the page's rows, by their positions in an index.
     is_one_shard = True  # so the script itself can skip the offset
     parts = access.ranked_parts(params, offset, limit, is_one_shard) if access.ranked_parts else access.parts(params)
     if parts is None:
@@ -221,7 +217,7 @@ def page(
         offset -= reply.skipped
         if texts or not isinstance(plan, ParentAndChildrenPlan):  # or else it has not looked at the children's table
             scriptless.note_script(shard, now)
-    if catalog.expiring:
+    if catalog.next_expiry_by_table:
         yield from expiry.sweep(catalog, [])
     rows = parse_page(root.store, without_expired(root.store, join_page(texts), clock), root.parse)
     children = []

@@ -2,9 +2,8 @@
 
 A seek finds a left row's matches in a sorted index, between bounds made from that row's values. A span is a stretch of
 a sorted index, given by its low and high ends. An `IndexOrder` says whether the index is read in `reverse`, in how many
-fields it then agrees with the query's order (`depth`), whether that settles the order (`total`), and whether it sorts
-the rest just the other way round (`mirror`). A snapshot is `watched` inside a transaction, whose commit must repeat
-each lookup.
+fields it then agrees with the query's order, whether that settles the order (`is_total`), and whether it sorts the rest
+just the other way round (`reverses_ties`). If a snapshot `is_in_transaction`, the commit must repeat each lookup.
 
 The left rows are those that reach the join. `seek.first` is set if only the first `most` matches in an order are
 wanted: of each left row, or `in_all`. A seek `is_exact` if its spans hold only matches. A token is a row's values,
@@ -76,7 +75,7 @@ def lookups_of_all(execution: Execution, step: JoinStep, seek: Seek, left: list[
 
 def has_small_buckets(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> Op[bool]:
     """Tell from a sample whether many left rows have so few matches that whole buckets cost less than the seek."""
-    has_buckets = step.how == "equal" and step.store.has_fast_single_row_lookup(step.paths[0])
+    has_buckets = step.method == "equal" and step.store.has_fast_single_row_lookup(step.paths[0])
     wants_first_of_each = seek.first and not seek.first.in_all and len(seek.match.serves) == 1
     if not (has_buckets and wants_first_of_each) or len(left) <= SOUGHT_AT_ONCE:
         return False
@@ -109,7 +108,7 @@ def merged_lookups(execution: Execution, step: JoinStep, seek: Seek, left: list[
     lookups = [
         execution.lookups.ordered_task(step, shard, ordered)
         for shard, spans in _spans_by_shard(execution, step, seek, left).items()
-        for ordered in seek.match.index.merged(without_overlaps(spans), seek.match.fixed, seek.order)
+        for ordered in seek.match.index.merged(without_overlaps(spans), seek.match.equality_count, seek.order)
     ]
     for lookup in lookups:
         lookup.most = min(count, lookup.most)
@@ -119,7 +118,9 @@ def merged_lookups(execution: Execution, step: JoinStep, seek: Seek, left: list[
 def can_take_by_rank(execution: Execution, seek: Seek, count: int) -> bool:
     """Tell whether ranks should pick each span's first rows. They spare reading the rows that tie with the last."""
     assert seek.order
-    return seek.is_exact and not seek.order.total and count <= MOST_RANKED and not execution.snapshot.watched
+    return (
+        seek.is_exact and not seek.order.is_total and count <= MOST_RANKED and not execution.snapshot.is_in_transaction
+    )
 
 
 def ranked_lookups(execution: Execution, step: JoinStep, seek: Seek, left: list[Row], count: int) -> list[ShardLookup]:
@@ -141,7 +142,7 @@ class FirstMatches:
         all_values = seek.values(execution.params)(left)
         keys = step.left_keys(execution.params)(left)
         distinct: Any = zip(all_values, keys, left, strict=True)
-        if not step.on:  # rows that agree in their values and their key have the same matches
+        if not step.make_match_filter:  # rows that agree in their values and their key have the same matches
             distinct = {(values, key): (values, key, row) for values, key, row in distinct}.values()
         self._left: list[tuple[Any, Row, list[str]]] = []  # each with its key, and the tokens of its best matches
         self._waiting: dict[Span, list[list[str]]] = {}  # those lists, by the spans that can add to them
@@ -172,14 +173,14 @@ class FirstMatches:
     def note(self, right: RowsByKey) -> None:
         """Keep the place in the index of each left row's best matches among these rows."""
         step, match = self._step, self._seek.match
-        on = step.on(self._params) if step.on else None
+        on = step.make_match_filter(self._params) if step.make_match_filter else None
         assert step.sort_values
         sort_values = step.sort_values(self._params)
         for key, row, tokens in self._left:
             found = right.get(key)
             if found:
                 matches = on(row, found) if on else found
-                tokens += [match.index.token(match.fixed, values) for values in sort_values(matches)]
+                tokens += [match.index.token(match.equality_count, values) for values in sort_values(matches)]
                 tokens.sort(reverse=self._order.reverse)
                 del tokens[self._count :]
 
@@ -187,7 +188,8 @@ class FirstMatches:
         """Tell whether no row of the span from the bound `following` on can be among any left row's first."""
         match = self._seek.match
         return all(
-            len(tokens) == self._count and match.index.is_beyond(match.fixed, self._order, following, tokens[-1])
+            len(tokens) == self._count
+            and match.index.is_beyond(match.equality_count, self._order, following, tokens[-1])
             for tokens in self._waiting[span]
         )
 

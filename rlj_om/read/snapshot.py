@@ -48,7 +48,7 @@ class PageRequest:
 class Snapshot:
     """A view of some tables as they were when each slot was first read."""
 
-    watched = False  # in a transaction, which must recheck what was read: `watch` is to see every page
+    is_in_transaction = False  # in a transaction, which must recheck what was read: `watch` is to see every page
 
     def __init__(self, server: Server, slots: dict[int, list[Shard]], distrusts_exclusive_tables: bool = False) -> None:
         self.server = server
@@ -58,10 +58,9 @@ class Snapshot:
         self.positions: dict[Shard, bytes] = {}
         self.changed: dict[Shard, set[str]] = {}  # the keys of the changed rows
         self.old_versions: dict[Store, list[bytes]] = {}  # the changed rows as they were at the instant
-        self.due: list[Shard] = []  # those with expired rows to clear away
-        self.lookup_overhead: dict[
-            Store, tuple[int, int]
-        ] = {}  # in rows: what scattered keys have cost, and the table's size
+        self.shards_to_sweep: list[Shard] = []  # those with expired rows to clear away
+        # In rows: what looking up scattered keys has cost, and the table's size.
+        self.lookup_overhead: dict[Store, tuple[int, int]] = {}
         self._clocks: dict[int, int] = {}
         self._first: dict[int, PageRequest] = {}
 
@@ -115,7 +114,7 @@ class Snapshot:
                 horizon.advance()
             self.positions.update((shard, state.position) for shard, state in states.items())
             self._clocks[slot] = reply.clock
-            self.due += [shard for shard, state in states.items() if state.due]
+            self.shards_to_sweep += [shard for shard, state in states.items() if state.due]
         else:
             self._record_changes(shards, reply)
         while any(_offset(self.positions[shard]) < _offset(state.position) for shard, state in states.items()):
@@ -170,7 +169,7 @@ class Snapshot:
     @property
     def may_summarize(self) -> bool:
         """Whether counts and sums may come from the indexes, in place of rows that `watch` would see."""
-        return not self.watched
+        return not self.is_in_transaction
 
     def watch_summary(self, shard: Shard, request: Any, reply: Any, fetch: Any, params: Any) -> bool:
         """Return True. A transaction's snapshot overrides this to note a summary, or to refuse it."""

@@ -55,11 +55,11 @@ def fetch_summary(
         request["any"] = False
     if execution.rows_needed and not isinstance(fetch, JoinStep):
         request |= summary.first_groups(execution.rows_needed + len(changed))  # each changed row may empty a group
-    request["takes_foreign_rows"] = not (snapshot.watched or isinstance(fetch, JoinStep))
+    request["takes_foreign_rows"] = not (snapshot.is_in_transaction or isinstance(fetch, JoinStep))
     reply = yield from snapshot.receive((yield from snapshot.send(shard.slot, [], ahead=False, summary=request)))
     if reply.summary is None:
-        if execution.may_sweep and shard in snapshot.due:
-            raise ExpiredRowsInTheWay(snapshot.due)
+        if execution.may_sweep and shard in snapshot.shards_to_sweep:
+            raise ExpiredRowsInTheWay(snapshot.shards_to_sweep)
         return None
     found, store = SummaryReply._make(reply.summary), fetch.store
     if not (yield from unread_rows.are_there(shard, found.unconfirmed)):

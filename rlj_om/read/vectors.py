@@ -66,6 +66,7 @@ def nearest(execution: Execution, plan: VectorSearchPlan) -> Op[list[Row]]:
     matches, trusted = 0, True
 
     def measure(rows: list[Row]) -> Op[None]:
+        """Keep the k nearest rows so far. A row with several vectors counts by its nearest."""
         nonlocal matches
         for row in rows:
             if vectors := [vector for vector in _vectors(value_of(row[0])) if len(vector) == len(target)]:

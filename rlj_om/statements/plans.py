@@ -108,7 +108,10 @@ class SingleQueryPlan(StatementPlan):
         self.query = query
         # So that a result is the same whichever way it came.
         self._convert = _converter(
-            [types.composed(sql_type.store, sql_type.restore) if sql_type.lossy else None for sql_type in select.types]
+            [
+                types.composed(sql_type.store, sql_type.restore) if sql_type.loses_field_type else None
+                for sql_type in select.types
+            ]
         )
 
     def _take_values(self, bindings: Bindings) -> None:

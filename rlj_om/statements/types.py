@@ -38,7 +38,7 @@ class SqlType:
     restore: Convert | None = None  # and back
     key: Convert | None = None  # from SQLite's value to one that compares rightly, where it does not itself
     parse: Convert | None = None  # from text in a statement to a field's value. It raises ValueError
-    lossy: bool = False  # `restore` does not give the field's own type
+    loses_field_type: bool = False  # `restore` does not give the field's own type
     secret: bool = False
     # Text that ignores case has a collation. Its column declares that in SQLite, whose own rules then decide when it
     # applies. Its key gives the same order, and is the quicker way where the collation is sure to apply.
@@ -143,7 +143,7 @@ def _masked(value: Any) -> Any:
 _DAY, _CLOCK = "[0-9]{4}-[0-9]{2}-[0-9]{2}", "([01][0-9]|2[0-3]):"
 
 NULL = SqlType("null")
-ANY = SqlType("any", store=_store_any, lossy=True)
+ANY = SqlType("any", store=_store_any, loses_field_type=True)
 INT = SqlType("int", "INTEGER")
 FLOAT = SqlType("float", "REAL")
 BOOL = SqlType("bool", "INTEGER", restore=bool)
@@ -160,11 +160,11 @@ TIME = SqlType("time", "TEXT", str, time.fromisoformat, _time_key, _strict_parse
 TIMEDELTA = SqlType("timedelta", "REAL", timedelta.total_seconds, lambda seconds: timedelta(seconds=seconds))
 IP = SqlType("ip", "TEXT", str, ipaddress.ip_address, _index_order_key(kinds.IP), ipaddress.ip_address)
 UUID = SqlType("text", "TEXT", str, uuid.UUID, parse=uuid.UUID)
-JSON = SqlType("json", "TEXT", _json, msgspec.json.decode, lossy=True)
+JSON = SqlType("json", "TEXT", _json, msgspec.json.decode, loses_field_type=True)
 SECRET = SqlType("any", restore=_masked, secret=True)  # whatever is computed from a secret
 
 KEYS = {"decimal": _decimal_key, "datetime": _datetime_key, "time": TIME.key, "ip": IP.key}
-KEYS |= {"text": _folded_case_key(True), "turkish": _folded_case_key("turkish")}
+KEYS |= {"text": _folded_case_key(rule=True), "turkish": _folded_case_key("turkish")}
 NUMBER_KINDS = ("int", "bool", "float", "decimal")
 INTEGER_KINDS = ("int", "bool", "null")
 DECIMAL_OPERATIONS = {op: operation(op, kinds.DECIMAL) for op in "+-*/"}
@@ -202,7 +202,9 @@ def of_class(python: type | None, kind: str = "", folded: bool | str = False) ->
         return JSON if structured else ANY
     if python and issubclass(python, (Enum, *kinds.SECRETS)):
         return _wrapped(found, python)
-    return replace(found, store=kinds.TEXT.plain, lossy=True) if found is TEXT and python is not str else found
+    return (
+        replace(found, store=kinds.TEXT.plain, loses_field_type=True) if found is TEXT and python is not str else found
+    )
 
 
 def _wrapped(inner: SqlType, wrapper: Any) -> SqlType:

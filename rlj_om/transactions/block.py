@@ -74,8 +74,8 @@ class _Refresh(Intent):
     __slots__ = ("doc",)
 
     def apply(self, draft: Draft) -> None:
-        # The draft has the rows as the earlier writes leave them. `seen` is the row that a model counts as having read.
-        self.doc = draft.seen[id(self.model), self.key] = draft.get(self.store, self.key)
+        # The draft has the rows as the earlier writes leave them. It also has the row that each model last saw.
+        self.doc = draft.rows_seen_by_models[id(self.model), self.key] = draft.get(self.store, self.key)
 
     def settle(self) -> None:
         """After the commit, have the model remember that document as the one that it was read from."""
@@ -87,7 +87,7 @@ class Block:
     """An open transaction. It queues writes, and sends reads through a session for each database."""
 
     def __init__(self, contender: Contender, model_changes: ModelChanges | None = None) -> None:
-        self.awaits = False  # its callbacks may be async
+        self.may_await_callbacks = False  # its callbacks may be async
         self.is_implicit = False  # it is one call of ours, for which a lone read needs no recheck
         self.late_dependency: LateDependency | None = None
         self.loss: Loss | None = None  # set if it has failed because a read would now answer differently
@@ -102,7 +102,7 @@ class Block:
         self.hook_contexts: dict[Intent, Context] = {}  # the caller's variables at each write that may call `on_write`
         self.attachments: list[Attachment] = []
         self.sessions: dict[Catalog, Session] = {}
-        self.writing: Session | None = None
+        self.writing_session: Session | None = None
         self._before_hook: WriteHistory | None = None  # while an update's `before_save` runs, the writes before that
         self._collector_settings: ExitStack | None = None
 
@@ -114,7 +114,7 @@ class Block:
 
     def _writes(self, session: Session) -> WriteHistory:
         """Return the writes that a read in this session must see."""
-        return (self._before_hook or self.all_writes) if session is self.writing else NO_WRITES
+        return (self._before_hook or self.all_writes) if session is self.writing_session else NO_WRITES
 
     @contextmanager
     def _hook_scope(self, earlier: WriteHistory) -> Iterator[None]:
@@ -176,8 +176,10 @@ class Block:
 
     def check_constraints(self) -> Op[None]:
         """Raise the error that committing would raise now for a constraint."""
-        if self.writing and self.all_writes.length:
-            yield from for_tenant_of(self.writing, self.writing.check_constraints(self._writes(self.writing)))
+        if self.writing_session and self.all_writes.length:
+            yield from for_tenant_of(
+                self.writing_session, self.writing_session.check_constraints(self._writes(self.writing_session))
+            )
 
     def refresh(self, catalog: Catalog, table: Table, model: Any, fresh: Any) -> None:
         """Give a model the state of a freshly read copy, in a way that a rollback undoes."""
@@ -202,7 +204,7 @@ class Block:
 
     def free_in_chunks(self) -> Op[None]:
         """Free an ended block's rows a few at a time, since freeing many at once would hold an event loop."""
-        sessions, self.sessions, self.writing = self.sessions, {}, None  # they refer to the block
+        sessions, self.sessions, self.writing_session = self.sessions, {}, None  # they refer to the block
         for session in sessions.values():
             yield from session.forget_reads()
         if not self._collector_settings:
@@ -230,7 +232,7 @@ class Block:
         session = self._session(catalog)
         self._refuse_if_not_allowed(session, intents)
         self.expect_rows(len(intents))
-        self.writing = session
+        self.writing_session = session
         self._note_hook_contexts(intents)
         undos = []
         for intent in intents:
@@ -247,8 +249,8 @@ class Block:
     def adopt(self, catalog: Catalog, intents: Sequence[Intent], carrier: PipelineRunner | None) -> None:
         """Add writes that were made outside any block. Their models are left as they are until the commit."""
         limits.check_size(len(intents))
-        self.writing = self._session(catalog)
-        self.writing.carrier = carrier
+        self.writing_session = self._session(catalog)
+        self.writing_session.pipeline_runner = carrier
         self._written.update(id(intent.model) for intent in intents)
         self._note_hook_contexts(intents)
         self._append(intents, [])
@@ -264,7 +266,7 @@ class Block:
     def attach(self, catalog: Catalog, attachment: Attachment) -> None:
         """Have the commit make a change that is no row's, such as a consumer's acknowledgement."""
         session = self._session(catalog)
-        if self._written and session is not self.writing:
+        if self._written and session is not self.writing_session:
             raise QueryError("This transaction has written rows in another database, or under another prefix.")
         if attachment in self.attachments:
             return
@@ -273,7 +275,7 @@ class Block:
             self.attachments.remove(attachment)
             del self._written[id(attachment)]
 
-        self.writing, self._written[id(attachment)] = session, 1
+        self.writing_session, self._written[id(attachment)] = session, 1
         self.attachments.append(attachment)
         self._undos.append(detach)
 
@@ -292,7 +294,7 @@ class Block:
                 "before_save cannot write rows during an update in a transaction, which may run it again at the "
                 "commit. Write them in the block itself."
             )
-        if self._written and session is not self.writing:
+        if self._written and session is not self.writing_session:
             raise QueryError(
                 "This transaction has written rows, and cannot also write in another database, or under another "
                 f"prefix, as {intents[0].table.name} would. Give the models the same Meta.database, or use two "
@@ -315,19 +317,21 @@ class Block:
 
     def _note_provisional_insert_times(self, save: Save) -> None:
         """Note which of a save's insert times are provisional: if it replaces a row, it takes that row's times."""
-        # `save.checked` is the validated model, and `save.inserted` names its fields that got the time of insert.
+        # `save.insert_time_fields` names the model's fields that got the time of the insert.
         stamps = self._insert_times.setdefault(id(save.model), {})
-        stamps |= {name: getattr(save.checked, name) for name in save.inserted}
-        save.inserted = [name for name, moment in stamps.items() if getattr(save.checked, name) == moment]
-        if save.inserted:
-            save.changes, save.shown = None, False
+        stamps |= {name: getattr(save.validated_copy, name) for name in save.insert_time_fields}
+        save.insert_time_fields = [
+            name for name, moment in stamps.items() if getattr(save.validated_copy, name) == moment
+        ]
+        if save.insert_time_fields:
+            save.changes, save.model_has_changes = None, False
 
     def write(self, catalog: Catalog, intents: Sequence[Intent], picked: bool = False) -> Op[None]:
         """Add writes, and give them their results. `picked` rows were read by a query, and are not the caller's."""
         session, before = self._session(catalog), self.savepoint()
         limits.check_size(self.all_writes.length + len(intents))
         if len(intents) == 1 and isinstance(intents[0], Update) and not picked:
-            row = Subject(catalog, intents[0].table, is_row=True, which=intents[0].value)
+            row = Subject(catalog, intents[0].table, is_row=True, which=intents[0].primary_key)
             yield from self.contender.before_reading(row)
         fetched = session.workspace.bytes_fetched
         try:
@@ -350,7 +354,7 @@ class Block:
         deletes = [intent for intent in intents if isinstance(intent, Delete)]
         # Whether these rows exist must be read. Of several deletes of one row, only the first counts it.
         unread = {
-            (delete.table, delete.value): delete
+            (delete.table, delete.primary_key): delete
             for delete in reversed(deletes)
             if not (picked or self._is_as_read(delete.model))
         }
@@ -361,7 +365,7 @@ class Block:
         if not all(map(_has_known_result, intents)):
             yield from self._apply_in_workspace(session, earlier, intents, picked)
         for intent in deletes:
-            is_repeat = (intent.table, intent.value) in unread
+            is_repeat = (intent.table, intent.primary_key) in unread
             intent.result = counted.get(id(intent), 0 if is_repeat else 1)
 
     def _apply_in_workspace(
@@ -373,7 +377,7 @@ class Block:
             yield from session.workspace.rows(writes)
         except Exception as error:
             if not (picked or isinstance(error, ServerError)):  # the refusal has told the caller of the rows
-                yield from session.rows(earlier, [(intent.table, intent.value) for intent in intents])
+                yield from session.rows(earlier, [(intent.table, intent.primary_key) for intent in intents])
             raise
         if picked:
             return
@@ -415,7 +419,7 @@ def for_tenant_of(session: Session, op: Op[T]) -> Op[T]:
 
 def _minimum_size(intents: Sequence[Intent]) -> int:
     """Return the bytes that the rows saved by these writes take at least."""
-    return sum([limits.minimum_size(intent.checked) for intent in intents if isinstance(intent, Save)])
+    return sum([limits.minimum_size(intent.validated_copy) for intent in intents if isinstance(intent, Save)])
 
 
 def _present(docs: list[Doc | None]) -> list[bool]:

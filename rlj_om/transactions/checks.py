@@ -29,13 +29,13 @@ _WORK_OF_A_LOOKUP, _BYTES_OF_A_SMALL_ROW = 5, 500
 class Check:
     """One thing for the server to confirm. `keys` are the only rows that can change its outcome, if that is known."""
 
-    __slots__ = ("_texts", "deadline", "keys", "recheck", "shard", "work")
+    __slots__ = ("_texts", "deadline", "keys", "recheck", "recheck_cost", "shard")
 
     def __init__(self, shard: Shard, recheck: Recheck) -> None:
         self.shard = shard
         self.recheck = recheck
         self.keys: Sequence[str] = (WHOLE_TABLE,)
-        self.work = 0  # what running its lookup again costs the server, in small rows
+        self.recheck_cost = 0  # what running its lookup again costs the server, in small rows
         self.deadline = 0  # when the first of the lookup's rows or fields expires
         self._texts: Sequence[bytes] = ()  # those rows, if they are few
 
@@ -44,7 +44,9 @@ class Check:
         """Make the check that a lookup still gives just these rows."""
         check = cls(shard, Recheck(lookup, [hashlib.sha1(text, usedforsecurity=False).hexdigest() for text in texts]))
         check.keys = keys or check.keys
-        check.work = _WORK_OF_A_LOOKUP + max(len(texts), len(keys)) + sum(map(len, texts)) // _BYTES_OF_A_SMALL_ROW
+        check.recheck_cost = (
+            _WORK_OF_A_LOOKUP + max(len(texts), len(keys)) + sum(map(len, texts)) // _BYTES_OF_A_SMALL_ROW
+        )
         expiring = [Doc(text) for text in texts if ANY_EXPIRES_MARK in text]
         check.deadline = earliest(at for doc in expiring for at in (doc.deadline, *doc.field_deadlines.values()))
         check._texts = texts if len(texts) <= MOST_KEYS and not keys else ()
@@ -124,8 +126,8 @@ def fit_in_one_script(server: Server, checks: list[Check], most_work: float) -> 
     If the lookups are too many, they are run now, a few at a time. What is left is that their tables have not been
     written to since before the first of them, and that none of their rows has expired.
     """
-    lookups = [check for check in checks if check.work]
-    if sum([check.work for check in lookups]) <= most_work:
+    lookups = [check for check in checks if check.recheck_cost]
+    if sum([check.recheck_cost for check in lookups]) <= most_work:
         return checks
     groups = by_shard(lookups)
     # For a part that asks nothing, the script gives the shard's position in its change log.
@@ -133,7 +135,7 @@ def fit_in_one_script(server: Server, checks: list[Check], most_work: float) -> 
         server, sources.TRANSACTION_READ, [(shard, TransactionPart(shard.wire)) for shard in groups]
     )
     failed: set[Check] = set()
-    for some in batches.split_into_batches(lookups, attrgetter("work"), len(lookups), MOST_WORK):
+    for some in batches.split_into_batches(lookups, attrgetter("recheck_cost"), len(lookups), MOST_WORK):
         try:
             yield from recheck(server, some)
         except ChecksFailed as failure:
@@ -144,7 +146,7 @@ def fit_in_one_script(server: Server, checks: list[Check], most_work: float) -> 
         Check(shard, Recheck(position=position.decode(), before=earliest(check.deadline for check in own)))
         for (shard, own), position in zip(groups.items(), positions, strict=True)
     ]
-    return [check for check in checks if not check.work] + unwritten
+    return [check for check in checks if not check.recheck_cost] + unwritten
 
 
 class ReadLock:

@@ -60,7 +60,8 @@ class Commit(Write):
         """Start from the fetched rows that the write changes, or that a cascade may reach. Checks cover the rest."""
         written = {intent.key for intent in self.intents if intent.store is store}
         follows_parents = any(rule.on_delete != "restrict" for rule in store.record.rules)
-        cascades = follows_parents and not all(intent.grows for intent in self.intents)  # some intent removes a row
+        # An intent that needs no memory removes a row.
+        cascades = follows_parents and not all(intent.may_need_memory for intent in self.intents)
         self.known[store].update({key: doc for key, doc in rows.items() if key in written or (cascades and doc)})
 
     def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
@@ -71,11 +72,11 @@ class Commit(Write):
     def _attempt(self, is_dry_run: bool) -> Attempt:
         """Build an attempt whose main script also has the checks of its slot, and the attachments' conditions."""
         attempt = super()._attempt(is_dry_run)
-        if attempt.main:
-            for shard, checks in self._checks_beside(attempt.main).items():
-                attempt.main.part(shard).rechecks = [check.recheck for check in checks]
+        if attempt.writing_script:
+            for shard, checks in self._checks_beside(attempt.writing_script).items():
+                attempt.writing_script.part(shard).rechecks = [check.recheck for check in checks]
             for attachment in self._attachments:
-                attempt.main.expect(attachment.shard, attachment.condition)
+                attempt.writing_script.expect(attachment.shard, attachment.condition)
         return attempt
 
     def _checks_beside(self, script: WriteScript) -> dict[Shard, list[Check]]:
@@ -91,7 +92,7 @@ class Commit(Write):
 
     def _send(self, attempt: Attempt) -> Op[Findings]:
         """Send an attempt with the checks of its own slot in its script, and those of other slots under a lock."""
-        main = attempt.main
+        main = attempt.writing_script
         if main is None:  # it is refused, or changes nothing; and that too must not rest on reads that have moved
             findings = yield from super()._send(attempt)
             if not findings:
@@ -114,10 +115,10 @@ class Commit(Write):
                 yield from attachment.raise_if_unmet()
         moved = [here[shard][number - 1] for shard, finding in findings.items() for number in finding.moved]
         if moved:
-            for check in moved:
+            for check in moved:  # queue for the rows that others changed, so that the next try gets its turn
                 self.reservation.want(check.shard, check.keys)
             self.reservation.note_loss(self.server.now() or 0)
-            self._release_writer()
+            self._release_write_id()
             if waits:
                 yield self.reservation.wait()
             raise ChecksFailed(moved)
@@ -125,7 +126,7 @@ class Commit(Write):
 
     def _send_under_read_lock(self, attempt: Attempt, home: Shard, elsewhere: list[Check]) -> Op[Findings]:
         """Lock and recheck what was read in other slots, then send a script that is valid only while the lock is."""
-        assert attempt.main
+        assert attempt.writing_script
         while True:
             now = yield from read_server_time(self.server, home.prefix)
             lasts = yield from self._read_lock.take(elsewhere)
@@ -133,7 +134,7 @@ class Commit(Write):
                 break
             yield Sleep(random.random() * 0.01)
         # `lasts` is the lock's lifetime. The script refuses to run after `before`, which leaves a tenth to spare.
-        ends, request = now + lasts * 9 // 10, attempt.main.request
+        ends, request = now + lasts * 9 // 10, attempt.writing_script.request
         request.before = min(request.before or ends, ends)
         yield from recheck(self.server, elsewhere)
         return (yield from super()._send(attempt))

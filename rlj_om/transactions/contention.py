@@ -29,7 +29,7 @@ class Loss(NamedTuple):
 
     subject: Hashable  # the row or the query whose answer had changed; it is equal for callers that make the same read
     failed: Collection[Check]
-    every: Collection[Check]  # the checks of all that the run read
+    all_checks: Collection[Check]  # the checks of all that the run read
 
 
 class _Queue:
@@ -139,7 +139,7 @@ class Contender:
         self._losses += 1
         self._longest_run = max(self._longest_run, run_seconds)
         # The first reservation covers the reads that failed. Any later one covers all that the run read.
-        self._lost_checks += loss.every if self._reservations else loss.failed
+        self._lost_checks += loss.all_checks if self._reservations else loss.failed
         self.was_handed_row = False
         rival_is_outside_queue = self._own_queue(loss.subject) is not None
         queue = _queue_for(loss.subject)

@@ -29,7 +29,7 @@ class Ending:
 
     def commit(self) -> Op[None]:
         """Recheck the reads of every session, and apply the writes. After an error, roll everything back."""
-        writing = self._block.writing if self._block.all_writes.length else None
+        writing = self._block.writing_session if self._block.all_writes.length else None
         if writing:
             tracing.note_model(self._block.all_writes.intents()[0].table.name)
         try:
@@ -47,7 +47,7 @@ class Ending:
 
     def _commit_sessions(self) -> Op[None]:
         """Recheck the sessions that have only read, and then commit the one that has written."""
-        writing = self._block.writing if self._block.all_writes.length or self._block.attachments else None
+        writing = self._block.writing_session if self._block.all_writes.length or self._block.attachments else None
         for session in self._block.sessions.values():
             if session is not writing and (writing or self._needs_recheck(session)):
                 yield from self._commit_session(session, NO_WRITES)
@@ -118,7 +118,7 @@ class Ending:
         own = [
             intent
             for intent in writes.intents()
-            if intent.table is subject.table and (intent.value == subject.which or not subject.is_row)
+            if intent.table is subject.table and (intent.primary_key == subject.which or not subject.is_row)
         ]
         is_row_known = bool(own) and subject.is_row and isinstance(own[-1], Save | Update)
         self._block.contender.note_commit(bool(own), origin_of(own[-1].model) if is_row_known else None)
@@ -164,5 +164,5 @@ def _lost_subject(session: Session) -> Hashable:
         return None
     if isinstance(read.subject, Subject):
         return read.subject
-    table, key = read.about
+    table, key = read.table_and_key
     return Subject(session.catalog, table, is_row=key is not None, which=key)

@@ -73,7 +73,7 @@ class _ChangedKeys(set[str]):
 class Footprint(Snapshot):
     """A snapshot that shows a transaction's own writes as it shows old versions, and notes what is read from it."""
 
-    watched = True
+    is_in_transaction = True
 
     def __init__(self, server: Server, slots: dict[int, list[Shard]], workspace: Workspace, by_position: bool) -> None:
         """`by_position` is for a lookup that may never give the same rows twice, as one for any row of a parent."""
@@ -133,9 +133,9 @@ class Footprint(Snapshot):
     def _note_filter(self, shard: Shard, fetch: ReadStep, params: Params | None) -> _ShardReads:
         """Record that a step of the plan reads the shard, and return all that has been read from it."""
         seen = self._seen.get(shard) or self._seen.setdefault(shard, _ShardReads())
-        # The step's `keep` makes its row filter from `params`, the query's constants.
+        # `params` are the query's constants.
         if (fetch, id(params)) not in seen.filters:
-            keep = fetch.keep(params) if fetch.keep and params is not None else list
+            keep = fetch.make_filter(params) if fetch.make_filter and params is not None else list
             seen.filters[fetch, id(params)] = params, lambda page: keep(fetch.parse(page))
         return seen
 
@@ -161,7 +161,7 @@ class Footprint(Snapshot):
         asked = {name: value for name, value in request.items() if name != "rival"}  # which might now look cheaper
         text = b"\n".join([",".join(map(str, counts)).encode(), reply.unsettled, *docs])
         check = Check(shard, Recheck(counted=asked, digests=[sha1(text, usedforsecurity=False).hexdigest()]))
-        check.work = _WORK_OF_A_GROUP * max(len(docs), len(counts), 1) + len(request["changed"])
+        check.recheck_cost = _WORK_OF_A_GROUP * max(len(docs), len(counts), 1) + len(request["changed"])
         self._note_filter(shard, fetch, params).summaries.append(check)
         self._fingerprint = None
         return True

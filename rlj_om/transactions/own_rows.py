@@ -128,7 +128,12 @@ class OwnRows:
 
     def _narrowings(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> Iterator[KeyGroups]:
         """Yield the candidate keys that each usable index gives: one for the join key, one for each tested column."""
-        if join_keys is not None and isinstance(fetch, JoinStep) and fetch.how == "equal" and not fetch.compound:
+        if (
+            join_keys is not None
+            and isinstance(fetch, JoinStep)
+            and fetch.method == "equal"
+            and not fetch.has_tuple_keys
+        ):
             yield self._index(fetch, None, lambda rows: fetch.right_keys(params)(rows)).groups(join_keys)
         tests = [test for test in restrictions(fetch.conditions, "==", "in", *RANGES) if not test.column.many]
         for column, own_tests in by_column(tests).items():

@@ -50,13 +50,13 @@ def _texts(docs: list[Doc | None]) -> list[bytes | None]:
 class RecordedRead:
     """A read that the block has made, with its answer. `rerun` makes it again on the rows as they are now."""
 
-    __slots__ = ("about", "answer", "checks", "footprint", "rerun", "subject", "writes")
+    __slots__ = ("answer", "checks", "footprint", "rerun", "subject", "table_and_key", "writes")
 
     def __init__(
         self, writes: WriteHistory, about: tuple[Table, Any], rerun: Callable[[RecordedRead], Op[Any]]
     ) -> None:
         self.writes = writes  # those that came before it
-        self.about = about  # a table, and a row's key or None
+        self.table_and_key = about  # a table, and a row's key or None
         self.subject: Hashable = about  # equal for the callers that make the same read
         self.rerun = rerun
         self.answer: Any = None
@@ -70,7 +70,7 @@ class RecordedRead:
 
     def conflict(self) -> ConflictError:
         """Return the error which says that this read's answer has changed."""
-        table, key = self.about
+        table, key = self.table_and_key
         what = (
             f"A query of {table.name} would now answer differently" if key is None else f"{table.name} {key!r} changed"
         )
@@ -104,7 +104,7 @@ class Session:
         self._index_counts: IndexCounts = {}
         self._committing = NO_WRITES
         self._attachments: Sequence[Attachment] = ()
-        self.carrier: PipelineRunner | None = None  # sends the commit in a user's pipeline
+        self.pipeline_runner: PipelineRunner | None = None  # sends the commit in a user's pipeline
         self.lost_read: RecordedRead | None = None  # the one that would now answer differently
         self.failed_checks: set[Check] = set()
 
@@ -118,14 +118,14 @@ class Session:
     def get(self, writes: WriteHistory, table: Table, key: Any, guess: bytes | None = None) -> Op[Sequence[Any]]:
         """Return the row with this key, as a list of at most one. A `guess` at its text takes the place of a fetch."""
         catalog, workspace = self.catalog, self.workspace
-        store = catalog.bound.get(table)
+        store = catalog.bound_stores.get(table)
         # The quick way is for a first read of the row before any write, where the key tells the partition.
         if store and not (writes.length or store.partitions_ignore_key or workspace.has(store, key)):
             if guess:
                 rows: Sequence[Any] = parse_page(store, guess, store.loader(table))
             else:
                 rows = (yield from catalog.with_retries(lambda: one_trip.get(catalog, table, key))) or ()
-            if catalog.bound.get(table) is store and not workspace.has(store, key):
+            if catalog.bound_stores.get(table) is store and not workspace.has(store, key):
                 text = origin_of(rows[0]) if rows else None
                 read = self._note_rows(writes, [(table, key)], _texts, [text])
                 self._conclusive_checks[workspace.take(store, table, key, text)] = read
@@ -133,7 +133,7 @@ class Session:
         if not (store and workspace.has(store, key)):  # first store any values that default factories owe the row
             yield from catalog.with_retries(lambda: late_values.complete_row(catalog, table, key))
         [doc] = yield from self.rows(writes, [(table, key)])
-        store = catalog.bound.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
+        store = catalog.bound_stores.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
         return parse_page(store, doc.text if doc else b"", store.loader(table))
 
     def rows(self, writes: WriteHistory, wanted: WantedRows, summarize: SummarizeRows = _texts) -> Op[list[Doc | None]]:
@@ -167,6 +167,7 @@ class Session:
         results = []
 
         def attempt(read: RecordedRead) -> Op[Any]:
+            """Run the query once, and give `read` the checks for it. After two replays those go by the change log."""
             stores = (yield from self.catalog.bind_all(tables)).values()
             yield from self.workspace.rows(writes)
             # A footprint is a snapshot that notes what the query read, so that it can give the checks for it.
@@ -217,7 +218,7 @@ class Session:
             yield from self.workspace.rows(writes)
             return comparable_copy(update.changes)
 
-        read = RecordedRead(writes, (update.table, update.value), rerun)
+        read = RecordedRead(writes, (update.table, update.primary_key), rerun)
         read.answer = comparable_copy(update.changes)
         self.reads.append(read)
 
@@ -263,6 +264,7 @@ class Session:
         self._read_lock = ReadLock(self.catalog.server)
 
         def attempt() -> Op[None]:
+            """Try to commit. On a retry, first repeat the reads that were made under an earlier record."""
             nonlocal is_retry
             outdated: set[Check] = set()
             if is_retry:
@@ -353,10 +355,10 @@ class Session:
             return write
 
         write = yield from run_in_thread(made, len(intents) > batches.FEW)
-        yield from write.run(self.carrier)
+        yield from write.run(self.pipeline_runner)
         # Clear away expired rows, which the write or an earlier call has found to be due.
-        if write.due or self.catalog.expiring:
-            yield from expiry.sweep(self.catalog, write.due)
+        if write.shards_to_sweep or self.catalog.next_expiry_by_table:
+            yield from expiry.sweep(self.catalog, write.shards_to_sweep)
 
     def _outdated_checks(self) -> Op[set[Check]]:
         """Return the checks that were made for an earlier record of their table."""
@@ -369,7 +371,7 @@ class Session:
         return outdated
 
     def _repeat_reads(self, stale_checks: set[Check]) -> Op[None]:
-        """Make again the reads that rest on these checks, and raises ConflictError if an answer differs."""
+        """Make again the reads that rest on these checks, and raise ConflictError if an answer differs."""
         for check in stale_checks & self._conclusive_checks.keys():
             if (yield from self.catalog.load(check.shard.store.record.prefix)) is check.shard.store:
                 raise self._conflict(self._conclusive_checks[check])

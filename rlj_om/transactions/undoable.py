@@ -117,7 +117,7 @@ class UndoableDraft(Draft):
         super().__init__(RelatedStores(), defaultdict(dict), now)
         self._journal: list[tuple[_JournaledDict, Any, Any]] = []
         self._journaled_rows = self.rows = _RowsByStore(self._journal)
-        self.seen, self.keys_saved = _JournaledDict(self._journal), _JournaledDict(self._journal)
+        self.rows_seen_by_models, self.keys_saved = _JournaledDict(self._journal), _JournaledDict(self._journal)
         self._indexes: dict[tuple[Store, Hashable], RowIndex] = {}
         self.tests_made: set[Hashable] = set()  # of its rows by queries. One that is made again is given an index
         self._checked_marks = [0]  # those at which every constraint was found to hold
@@ -175,7 +175,7 @@ class UndoableDraft(Draft):
     def free_in_chunks(self) -> Op[None]:
         """Free its rows a few at a time, since freeing many at once would hold an event loop."""
         yield from batches.free_in_chunks(self._journal)
-        held: list[dict[Any, Doc | None]] = [*self.known.values(), *self.rows.values(), self.seen]
+        held: list[dict[Any, Doc | None]] = [*self.known.values(), *self.rows.values(), self.rows_seen_by_models]
         for rows in held:
             while rows:
                 for _ in range(min(len(rows), batches.BATCH)):

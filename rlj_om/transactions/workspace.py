@@ -74,12 +74,13 @@ class Workspace:
         catalog = self.catalog
 
         def attempt() -> Op[list[Doc | None]]:
+            """Fetch the rows that are wanted or written, and apply the writes, until no cascade needs more rows."""
             places = []
             for table, value in wanted:
-                store = catalog.bound.get(table) or (yield from catalog.bind(table))
+                store = catalog.bound_stores.get(table) or (yield from catalog.bind(table))
                 places.append((store, store.key_text(value), table, value))
             while True:
-                # A moment is the history up to one write, which is its `last`. An intent's `value` is its primary key.
+                # A moment is the history up to one write, which is its `last`.
                 pending = self._undo_all_but(writes)
                 intents = [moment.last for moment in pending]
                 related = (yield from batches.related_stores(catalog, intents)) if intents else RelatedStores()
@@ -89,7 +90,7 @@ class Workspace:
                 written = []
                 for intent in intents:
                     store = related[intent.table.prefix]
-                    written.append((store, store.key_text(intent.value), intent.table, intent.value))
+                    written.append((store, store.key_text(intent.primary_key), intent.table, intent.primary_key))
                     if isinstance(intent, CascadeStep):
                         yield from self.fetch_by_key(intent.rows_needed(related))
                 yield from self._fetch(places + written)
@@ -230,7 +231,7 @@ class Workspace:
                     elif self._parents_with_unfetched_children(forget=False):
                         return
                     else:
-                        self._complete_writes, draft.cascading = moment.length - 1, {}
+                        self._complete_writes, draft.cascading_parents = moment.length - 1, {}
                         with self.hook_scope(moment.previous):
                             moment.last.apply(draft)
                     self._applied.append(moment)
@@ -238,16 +239,16 @@ class Workspace:
 
     def _confirm_records(self) -> Op[None]:
         """Check that the records with unenforced rules are current, so that a refusal ends with its migration."""
-        # `unenforced` has the model's foreign keys that the table lacks. Even an empty lookup checks the record.
-        children = [store for store in self.draft.related.values() if store.unenforced]
+        # Even an empty lookup checks the record.
+        children = [store for store in self.draft.related.values() if store.unenforced_foreign_keys]
         yield from checks.run_lookups(self.catalog.server, [(child.shards[0], []) for child in children])
 
     def _parents_with_unfetched_children(self, forget: bool = True) -> dict[tuple[Store, Rule], set[Any]]:
         """Return the newly deleted parents whose children are yet to be fetched."""
         # This maps a child table and its foreign key to the keys of the deleted parents. `forget` empties it.
-        cascading = self.draft.cascading
+        cascading = self.draft.cascading_parents
         if forget:
-            self.draft.cascading = {}
+            self.draft.cascading_parents = {}
         unexplored = {
             (child, rule): {key for key in parents if key not in self._explored[child.record.prefix, rule]}
             for (child, rule), parents in cascading.items()

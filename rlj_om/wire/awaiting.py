@@ -47,7 +47,7 @@ def _send(connections: LoopConnections, exchange: Exchange, sent_ahead: list[Exc
         if paging or is_in_pieces or len(packed) > LARGE_MESSAGE_BYTES:
             lane = BULK
         else:
-            lane = BRIEF if exchange.brief else QUERIES
+            lane = BRIEF if exchange.is_brief else QUERIES
         connection = connections.connection_to(endpoint, lane)
     connection.send(exchange, packed)
 
@@ -131,7 +131,7 @@ async def _merge(connections: LoopConnections, effect: Merge) -> None:
     waiting = connections.merges.get(effect.key)
     if waiting is not None:
         waiting.append((effect, waiter := connections.loop.create_future()))
-        if len(waiting) == effect.enough:  # a full batch does not wait for the run that is under way
+        if len(waiting) == effect.full_batch_size:  # a full batch does not wait for the run that is under way
             _begin_now(connections, _take_batch(connections, effect.key))
         await waiter
         return

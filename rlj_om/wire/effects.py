@@ -59,11 +59,11 @@ class Exchange:
 
     __slots__ = (
         "args",
-        "brief",
         "connection",
         "done",
         "endpoint",
         "error",
+        "is_brief",
         "packed_before",
         "preceded_by",
         "reply",
@@ -77,7 +77,7 @@ class Exchange:
         self.endpoint = endpoint  # the server that it is for
         self.args = args
         self.wait = wait
-        self.brief = brief  # False if the server may work on it for milliseconds, though the command is short
+        self.is_brief = brief  # False if the server may work on it for milliseconds, though the command is short
         self.packed_before = b""  # other commands, which are sent just before a TextCommand, in one packet
         self.preceded_by: Sequence[Exchange] = ()  # what takes the reply to each of those
         self.waiter: Any = None  # the future of the task that awaits the reply
@@ -159,7 +159,7 @@ class Merge(NamedTuple):
     item: Any
     apply: "Callable[[list[Any]], Op[None]]"
     across_threads: bool = True  # False if an item's own thread must run it, as for a hook that reads thread-locals
-    enough: int = 0  # so many waiting tasks start a run of their own at once, beside the one that is under way
+    full_batch_size: int = 0  # so many waiting tasks start a run of their own at once, beside the one that is under way
 
 
 class Acquire:

@@ -73,7 +73,7 @@ class SyncConnection:
             self.fail(error)
 
     def _close_if_outdated(self, endpoint: Any, is_idle: bool) -> None:
-        """Close the socket if it was idle for too long or its login token is old, unless earlier replies are due."""
+        """Close the socket if it was unused for too long or its login token is old. `is_idle` means no reply is due."""
         now = time.monotonic()
         was_idle_too_long = endpoint.longest_idle and now > self._expires
         self._expires = now + endpoint.longest_idle

@@ -53,7 +53,7 @@ class Script:
 class ScriptCall:
     """A script to run where the keys that start with `home` live."""
 
-    __slots__ = ("args", "brief", "checks_eviction", "exchange", "home", "script")
+    __slots__ = ("args", "checks_eviction", "exchange", "home", "is_brief", "script")
 
     def __init__(
         self, script: Script, home: str, args: Sequence[Any], brief: bool = True, checks_eviction: bool = False
@@ -61,7 +61,7 @@ class ScriptCall:
         self.script = script
         self.home = home
         self.args = args
-        self.brief = brief  # False if it may keep the server busy for milliseconds
+        self.is_brief = brief  # False if it may keep the server busy for milliseconds
         self.checks_eviction = checks_eviction  # it looks at the eviction policy
         self.exchange: Exchange | None = None
 
@@ -147,7 +147,7 @@ class Server:
     def __init__(self, seeds: list[Endpoint], remap: Callable[[Any], Any] | None = None) -> None:
         self.seed = seeds[0]
         self.cluster = False  # the keys of a script must share a slot
-        self.routed = False  # and it is we who pick the node, not a proxy
+        self.routes_to_nodes = False  # and it is we who pick the node, not a proxy
         self.known = False
         self.eviction = EvictionWatch()
         self.may_track_keys_from = 0.0  # the monotonic time before which not to try client tracking, once it has failed
@@ -173,12 +173,12 @@ class Server:
 
     def owner(self, key: str) -> Endpoint:
         """Return the node that has a key, as far as is known."""
-        return self._owners[slot_of(key)] if self.routed else self.seed
+        return self._owners[slot_of(key)] if self.routes_to_nodes else self.seed
 
     def key_on_each_node(self, prefix: str) -> list[str]:
         """Return a key that starts with the prefix for each node that could hold such keys."""
         found: dict[Endpoint, str] = {}
-        nodes = len(set(self._owners)) if self.routed and not hash_tag(prefix) else 1
+        nodes = len(set(self._owners)) if self.routes_to_nodes and not hash_tag(prefix) else 1
         for number in range(_TAGS_FOR_EVERY_SLOT):
             if len(found) == nodes:
                 break
@@ -227,9 +227,9 @@ class Server:
             yield exchange
             if not exchange.error:
                 self._owners = self._slot_owners(exchange.endpoint, exchange.reply)
-                self.cluster = self.routed = self.known = True
+                self.cluster = self.routes_to_nodes = self.known = True
                 break
-            if exchange.sent and failures.is_refusal(exchange.error) and not self.routed:
+            if exchange.sent and failures.is_refusal(exchange.error) and not self.routes_to_nodes:
                 # A proxy in front of shards may name no slots, and yet refuse keys of two slots in one script.
                 exchange = Exchange(exchange.endpoint, ("EVAL_RO", "return 0", 2, home + "rlj:a", home + "rlj:b"))
                 yield exchange
@@ -279,7 +279,7 @@ class Server:
     def _exchange(self, call: ScriptCall, wait: bool, by_source: bool = False) -> Exchange:
         """Make a new exchange for a call, addressed to the node that has its keys."""
         node = self.owner(call.home)
-        call.exchange = Exchange(node, call.command(by_source, self.eviction.state), wait, call.brief)
+        call.exchange = Exchange(node, call.command(by_source, self.eviction.state), wait, call.is_brief)
         return call.exchange
 
     def start(self, call: ScriptCall) -> Op[None]:
@@ -306,7 +306,7 @@ class Server:
 
     def _recover(self, call: ScriptCall, exchange: Exchange) -> Op[Any]:
         """Send a failed call again until it succeeds, and return its reply. Raise once it is time to give up."""
-        attempts = _RetryState(self.seed, self.routed or self.seed.sentinel)
+        attempts = _RetryState(self.seed, self.routes_to_nodes or self.seed.sentinel)
         while exchange.error:
             is_script_unknown = failures.code_of(exchange.error) == "NOSCRIPT"  # nothing ran, so send its source
             if not is_script_unknown:
@@ -322,15 +322,15 @@ class Server:
         """Pause before the next attempt and refresh the slots' owners, or raise the error that the user is to get."""
         if exchange.sent and failures.is_connection_failure(error):
             attempts.in_doubt = call.script.writes
-        cannot_follow_redirection = failures.code_of(error) == "MOVED" and not self.routed
+        cannot_follow_redirection = failures.code_of(error) == "MOVED" and not self.routes_to_nodes
         pause = None if cannot_follow_redirection else attempts.pause(exchange.endpoint, error)
         if pause is None:
-            problem = self.explain(exchange.endpoint, error, call.home, attempts.in_doubt, self.routed)
+            problem = self.explain(exchange.endpoint, error, call.home, attempts.in_doubt, self.routes_to_nodes)
             if "user_script" in str(error) and (yield from self._lacks_clock(exchange.endpoint, call.home)):
                 problem.args = (f"{problem}{failures.NO_CLOCK}",)
             raise problem
         yield pause
-        if self.routed:
+        if self.routes_to_nodes:
             yield from self._discover()
 
     def _lacks_clock(self, node: Endpoint, home: str) -> Op[bool]:

@@ -32,12 +32,12 @@ class Attempt:
         "_parent_places",
         "_slots",
         "began",
-        "claims",
+        "checking_scripts",
+        "claiming_script",
         "conditions",
         "draft",
         "error",
-        "main",
-        "others",
+        "writing_script",
     )
 
     def __init__(self, draft: Draft) -> None:
@@ -46,9 +46,9 @@ class Attempt:
         self.conditions = Conditions(draft)
         self._parent_places: dict[Shard, dict[int, str]] = {}  # each parent's key, by its places in the expectations
         self.error: RljError | None = None  # stands only if the scripts confirm what it was judged on
-        self.claims: WriteScript | None = None  # runs first
-        self.others: list[WriteScript] = []  # then these, together
-        self.main: WriteScript | None = None  # and this only if they found nothing
+        self.claiming_script: WriteScript | None = None  # runs first
+        self.checking_scripts: list[WriteScript] = []  # then these, together
+        self.writing_script: WriteScript | None = None  # and this only if they found nothing
         self._changes: dict[Shard, list[DocChange]] = {}
         self._slots: dict[int, WriteScript] = defaultdict(WriteScript)
 
@@ -90,16 +90,16 @@ class Attempt:
     def add_preconditions(self, intents: Sequence[Intent], explored: Explored | None = None) -> None:
         """Add to the scripts all that must be true on the server for the draft to stand. Call it after `write`."""
         slots = self._slots
-        self.main = next(iter(slots.values()), None)
+        self.writing_script = next(iter(slots.values()), None)
         for shard, parts in explored.guards(self.draft) if explored else self.conditions.cascades():
             slots[shard.slot].guard(shard, parts)
         if not self.error:  # an error needs only the rows that it was judged on
             self._add_constraint_checks()
-        if self.main and len(slots) > 1:
+        if self.writing_script and len(slots) > 1:
             raise _spans_slots([shard for script in slots.values() for shard in script.shards])
         self._add_unchanged_rows(intents)
         self._add_child_table_records()
-        self.others = [script for script in slots.values() if script is not self.main]
+        self.checking_scripts = [script for script in slots.values() if script is not self.writing_script]
 
     def _add_constraint_checks(self) -> None:
         """Have the scripts look for rows that would break a constraint, and see that each parent exists."""
@@ -126,7 +126,8 @@ class Attempt:
         for parent in self.draft.tables_losing_rows:
             for child in self.draft.child_tables(parent):
                 for shard in child.shards:
-                    if shard.slot in self._slots or child.unenforced:  # a refusal must not outlast the migration
+                    # A refusal must not outlast the migration.
+                    if shard.slot in self._slots or child.unenforced_foreign_keys:
                         self._slots[shard.slot].part(shard)
 
     def missing_parent(self, shard: Shard, unmet: Collection[int]) -> ForeignKeyError | None:
@@ -143,7 +144,7 @@ class Attempt:
             script.request.after, script.request.before = period
             script.request.most_bytes = self.draft.most_bytes
         ticket = reservation.ticket()
-        for script in [self.main] if self.main else self.others:
+        for script in [self.writing_script] if self.writing_script else self.checking_scripts:
             script.request.turn = ticket
             if ticket:
                 for shard, part in script.shards.items():
@@ -151,7 +152,7 @@ class Attempt:
 
     def keys_to_claim(self) -> list[tuple[Shard, str]]:
         """Return the new primary keys that a row in another slot could take at the same moment."""
-        if not (self.main and self.others):
+        if not (self.writing_script and self.checking_scripts):
             return []
         known = self.draft.known
         scattered = [(shard, changes) for shard, changes in self._changes.items() if shard.store.partitions_ignore_key]
@@ -163,7 +164,7 @@ class Attempt:
         A writer claims a key in its own partition, then removes every other partition's claim to it while
         seeing that no row is there, then writes if its claim is still there. Of two, at most one gets through.
         """
-        claims = self.claims = WriteScript()
+        claims = self.claiming_script = WriteScript()
         for shard, key in new:
             claims.part(shard)
             claims.commands.add("HSET", shard.prefix + keys.CLAIMS).extend((key, name))
@@ -181,7 +182,7 @@ def add_commands(shard: Shard, changes: list[DocChange], commands: Commands) -> 
         raise
     except WRONG_TYPE_ERRORS as error:
         raise SchemaError(
-            f"A {shard.store.name} does not fit the indexes recorded at {shard.store.home}{keys.META} "
+            f"A {shard.store.name} does not fit the indexes recorded at {shard.store.home_prefix}{keys.META} "
             f"({error}). Run rlj_om.migrate(), or update this program if its models are the older ones."
         ) from None
 
@@ -208,7 +209,9 @@ def _known_rows_by_shard(
     if len(store.shards) == 1:
         return [(store.shards[0], known)]
     values = (
-        {} if store.partitions_ignore_key else {intent.key: intent.value for intent in intents if intent.store is store}
+        {}
+        if store.partitions_ignore_key
+        else {intent.key: intent.primary_key for intent in intents if intent.store is store}
     )
     places: dict[Shard, dict[str, Doc | None]] = defaultdict(dict)
     for key, doc in known.items():

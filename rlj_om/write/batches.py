@@ -64,7 +64,7 @@ def write_atomically(
     first, is_alone = intents[0], len(intents) == 1
     related = catalog.related_cache.get(first.table) if is_alone else None
     related = related or (yield from catalog.with_retries(partial(related_stores, catalog, intents)))
-    may_call_hook = not (is_alone and first.grows) or first.table.triggers.on_write
+    may_call_hook = not (is_alone and first.may_need_memory) or first.table.triggers.on_write
     if may_call_hook and hooks.hooked_tables(related, intents):
         return (yield from hooks.write_in_transaction(catalog, intents, carrier, reservation))
     if not is_alone or carrier or (reservation and reservation.losses):  # one that has lost a race takes its turn
@@ -72,7 +72,7 @@ def write_atomically(
     setback = yield from ordinary.write(catalog, related, first, reservation)
     if setback:
         yield from write_many_rows(catalog, intents, *setback, None, most_bytes)
-    elif catalog.expiring:
+    elif catalog.next_expiry_by_table:
         yield from expiry.sweep(catalog, [])
 
 
@@ -86,7 +86,7 @@ def write_with_guessed_key(catalog: Catalog, intent: Save) -> Op[bool]:
             return False
     except UniqueError:  # another program has stored that key
         return False
-    if catalog.expiring:
+    if catalog.next_expiry_by_table:
         yield from expiry.sweep(catalog, [])
     return True
 
@@ -104,7 +104,7 @@ def write_many_rows(
     `known` has the stored rows that the table's own script found, if that was tried first.
     """
     due = yield from catalog.with_retries(partial(_write, catalog, intents, known, carrier, reservation, most_bytes))
-    if due or catalog.expiring:
+    if due or catalog.next_expiry_by_table:
         yield from expiry.sweep(catalog, due)
 
 
@@ -126,7 +126,7 @@ def _write(
         write.reservation.defer_to_others()
     write.most_bytes = most_bytes or write.most_bytes
     yield from write.run(carrier=carrier)
-    return write.due
+    return write.shards_to_sweep
 
 
 def write_update(catalog: Catalog, intent: Update) -> Op[None]:
@@ -135,7 +135,7 @@ def write_update(catalog: Catalog, intent: Update) -> Op[None]:
         return write_atomically(catalog, [intent])
     intent.context = context_of_call()
     return hot_rows.write_merged(
-        intent.table, (catalog, intent.table, intent.value), intent, partial(_write_chained_updates, catalog)
+        intent.table, (catalog, intent.table, intent.primary_key), intent, partial(_write_chained_updates, catalog)
     )
 
 
@@ -143,11 +143,11 @@ def _write_chained_updates(catalog: Catalog, updates: list[Update]) -> Op[None]:
     """Write updates of one row as one, starting from the row as this process last wrote it if that is known."""
     update = hot_rows.chain_updates(updates)
     key, latest = catalog.caches.of(_LAST_UPDATED).get(update.table) or (None, None)
-    if key == update.value and (len(updates) > 1 or not origin_of(update.model)):
-        update.latest = latest
+    if key == update.primary_key and (len(updates) > 1 or not origin_of(update.model)):
+        update.last_written = latest
     yield from write_atomically(catalog, [update])
     catalog.caches.of(_LAST_UPDATED)[update.table] = (
-        update.value,
+        update.primary_key,
         update.doc if len(update.doc.text) < _BATCH_BYTES else None,
     )
 
@@ -216,11 +216,11 @@ def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[
     for window in _split_intents(source, len(store.shards)):
         groups: dict[Any, list[Intent]] = {}
         for intent in window:
-            row = intent.checked if isinstance(intent, Save) else intent.model
+            row = intent.validated_copy if isinstance(intent, Save) else intent.model
             if row is not None:
                 place: Any = shard_for_partition_value(store, table, get(row))
             else:  # only the primary key is known
-                place = intent if store.partitions_ignore_key else store.shard_for(intent.value)
+                place = intent if store.partitions_ignore_key else store.shard_for(intent.primary_key)
             groups.setdefault(place, []).append(intent)
         for group in groups.values():
             yield from _split_intents(group)
@@ -251,8 +251,8 @@ def write_in_batches(
             except (Retryable, LimitError):
                 return (yield from batch_writer.write(write.intents, write_part))
             done(write.intents)
-            if write.due or catalog.expiring:
-                yield from expiry.sweep(catalog, write.due)
+            if write.shards_to_sweep or catalog.next_expiry_by_table:
+                yield from expiry.sweep(catalog, write.shards_to_sweep)
 
     def prepared(batch: list[Intent]) -> Write | None:
         """Return a batch's write, ready to send, or None if the batch must be written in parts."""

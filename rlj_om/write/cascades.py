@@ -32,7 +32,7 @@ class Explored:
 
         Other libraries' writes are not logged. But they check no foreign key, so they might as well have come later.
         """
-        for (child, rule), parents in draft.cascading.items():
+        for (child, rule), parents in draft.cascading_parents.items():
             is_explored = parents.keys() <= self.parents.get((child, rule), {}).keys()
             for shard, parts in children_of(child, rule, parents, again=True):
                 position = self.log_positions.get(shard) if is_explored else None
@@ -53,7 +53,7 @@ def explore(server: Server, draft: Draft) -> Op[Explored]:
     The draft itself is spoiled by this, and only its known rows may be used afterwards.
     """
     bytes_left, explored = draft.most_bytes, Explored()
-    while level := draft.cascading:
+    while level := draft.cascading_parents:
         slots: dict[int, WriteScript] = defaultdict(WriteScript)
         for (child, rule), parents in level.items():
             for shard, parts in children_of(child, rule, parents):
@@ -64,7 +64,7 @@ def explore(server: Server, draft: Draft) -> Op[Explored]:
         findings = yield from run_together(server, slots.values(), limits.MOST_ROWS + 1)
         texts = [text for finding in findings.values() for text in finding.unknown]
         bytes_left -= sum(map(len, texts))
-        draft.cascading = {}
+        draft.cascading_parents = {}
         is_large = len(texts) + sum(map(len, level.values())) > _MANY
         try:
             are_all_known = yield from run_in_thread(partial(_apply_level, draft, level, findings), is_large)

@@ -63,8 +63,8 @@ class Write:
         self.related = related
         self.intents = requested
         self.known: Rows = defaultdict(dict)
-        self.due: list[Shard] = []  # those with expired rows to clear away
-        self.grows = not requested  # if not, a full server lets it through
+        self.shards_to_sweep: list[Shard] = []  # those with expired rows to clear away
+        self.may_need_memory = not requested  # if not, a full server lets it through
         self.reservation = reservation or RowReservation()
         self.most_bytes = limits.MOST_BYTES  # of the rows that it may read
         self._clock_tolerance = 1  # grows while the script finds the clock other than it was thought
@@ -79,7 +79,7 @@ class Write:
             store, intents = related[table.prefix], list(group)
             for intent in intents:
                 intent.bind(store)
-                self.grows = self.grows or intent.grows
+                self.may_need_memory = self.may_need_memory or intent.may_need_memory
                 if belief := intent.belief():
                     self.known[store].setdefault(intent.key, belief)
             if len(intents) > 1:
@@ -105,14 +105,14 @@ class Write:
     def prepare(self) -> None:
         """Work out and encode the first attempt, with no I/O."""
         self._prepared = self._attempt(is_dry_run=False)
-        if self._prepared.main:
-            self._prepared.main.pack_ahead()
+        if self._prepared.writing_script:
+            self._prepared.writing_script.pack_ahead()
 
     def start(self) -> Op[None]:
         """Send a prepared write without waiting, if it is a single script."""
-        if self._prepared and self._prepared.main and not self._prepared.others:
+        if self._prepared and self._prepared.writing_script and not self._prepared.checking_scripts:
             self._prepared.stamp(self.reservation, self._clock_tolerance)
-            yield from self.server.start(self._build_main_call(self._prepared.main))
+            yield from self.server.start(self._build_main_call(self._prepared.writing_script))
 
     def run(self, carrier: PipelineRunner | None = None) -> Op[None]:
         """Apply the write, or raise the error that refuses it.
@@ -138,9 +138,11 @@ class Write:
             if not attempt:
                 attempt = yield from self._next_attempt(is_dry_run)
             attempt.stamp(self.reservation, self._clock_tolerance)
-            if carrier and attempt.main and not attempt.others:
+            if carrier and attempt.writing_script and not attempt.checking_scripts:
                 if carrier(
-                    attempt.main.build_call(self.server, self._max_unknown_rows, self._own_writer(), self.grows)
+                    attempt.writing_script.build_call(
+                        self.server, self._max_unknown_rows, self._own_write_id(), self.may_need_memory
+                    )
                 ):
                     break
                 carrier = None
@@ -151,17 +153,17 @@ class Write:
                     raise self._contention_error()
                 if any(finding.waits for finding in findings.values()):
                     yield self.reservation.wait()
-                elif failures > 3 and attempt.others:  # turns do not reach across slots
+                elif failures > 3 and attempt.checking_scripts:  # turns do not reach across slots
                     yield Sleep(random.random() * min(failures, 40) * 0.0005)
             elif attempt.error:
-                self._release_writer()
+                self._release_write_id()
                 raise attempt.error
             elif not is_dry_run:
                 break
             else:
                 is_dry_run = False
             attempt = None
-        self._release_writer()
+        self._release_write_id()
         note_deadlines(self.catalog, attempt.draft)
         if len(self.intents) > _MANY_ROWS:
             yield from run_in_thread(self._update_models)
@@ -217,31 +219,34 @@ class Write:
                 self.add_extra_commands(draft, attempt.commands)
         attempt.add_preconditions(self.intents, self._explored)
         if new_keys := attempt.keys_to_claim():
-            attempt.claim(new_keys, self._own_writer().name)
+            attempt.claim(new_keys, self._own_write_id().name)
         return attempt
 
-    def _own_writer(self) -> Writer:
+    def _own_write_id(self) -> Writer:
         """Return the name and counter under which this write is sent, so that a repeat applies only once."""
         self._writer = self._writer or Writer.take()
         return self._writer
 
-    def _release_writer(self) -> None:
+    def _release_write_id(self) -> None:
+        """Let other writes use this one's name and counter, now that it will not be sent again."""
         if self._writer:
             self._writer.release()
             self._writer = None
 
     def _build_main_call(self, main: WriteScript) -> ScriptCall:
-        return main.build_call(self.server, self._max_unknown_rows, self._own_writer(), needs_room=True)
+        return main.build_call(self.server, self._max_unknown_rows, self._own_write_id(), needs_room=True)
 
     def _send(self, attempt: Attempt) -> Op[Findings]:
         """Run an attempt's scripts, and return what stopped them. An empty result means that the write is done."""
-        if attempt.claims:
-            attempt.claims.build_call(self.server, self._max_unknown_rows, needs_room=True)
-            yield from attempt.claims.finish(self.server)
+        if attempt.claiming_script:
+            attempt.claiming_script.build_call(self.server, self._max_unknown_rows, needs_room=True)
+            yield from attempt.claiming_script.finish(self.server)
         findings = (
-            (yield from run_together(self.server, attempt.others, self._max_unknown_rows)) if attempt.others else {}
+            (yield from run_together(self.server, attempt.checking_scripts, self._max_unknown_rows))
+            if attempt.checking_scripts
+            else {}
         )
-        main = attempt.main
+        main = attempt.writing_script
         if findings or not main:
             return findings
         if not main.call:
@@ -251,13 +256,13 @@ class Write:
         try:
             findings = yield from main.finish(self.server)
         except LimitError:
-            self._release_writer()
+            self._release_write_id()
             raise
         except ServerError as error:
-            if not (is_out_of_memory(error) and (yield from main.make_room(self.server, self.grows))):
+            if not (is_out_of_memory(error) and (yield from main.make_room(self.server, self.may_need_memory))):
                 raise
             findings = yield from main.finish(self.server)
-        self.due = main.due
+        self.shards_to_sweep = main.shards_to_sweep
         return findings
 
     def _learn_from_failure(self, attempt: Attempt, findings: Findings) -> Op[None]:
@@ -279,7 +284,7 @@ class Write:
         if unknown:
             self._discoveries += 1
         is_deep = bool(unknown) and self._discoveries > _SHALLOW_CASCADE_LEVELS
-        if attempt.draft.cascading and (was_cut_short or is_deep):
+        if attempt.draft.cascading_parents and (was_cut_short or is_deep):
             with collector.fewer_collections():
                 self._explored = yield from cascades.explore(self.server, attempt.draft)
         limits.check_consulted(sum(map(len, self.known.values())))
@@ -291,7 +296,7 @@ class Write:
         for shard, finding in findings.items():
             error = attempt.missing_parent(shard, set(finding.unmet)) if finding.unmet else None
             if error:
-                self._release_writer()
+                self._release_write_id()
                 raise error
 
     def _correct_known_rows(self, findings: Findings, unknown: list[tuple[Store, str, Doc]]) -> None:
@@ -324,7 +329,7 @@ class Write:
                 misplaced += {doc.text for _, doc in again}.intersection(finding.unknown)
         if misplaced:
             raise SchemaError(
-                f"A row at {store.home}* is not stored under its own primary key, or an index disagrees "
+                f"A row at {store.home_prefix}* is not stored under its own primary key, or an index disagrees "
                 f"with it; it begins {misplaced[0][:40]!r}. Run rlj_om.check(repair=True)."
             )
         self._rows_found_before.update(texts)

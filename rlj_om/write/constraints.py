@@ -61,10 +61,9 @@ class Conditions:
 
     def cascades(self) -> list[tuple[Shard, list[Part]]]:
         """Return the lookups for the children that a cascade changes. Even a refusal must wait for these."""
-        tables_losing_rows = self.draft.cascading.items()
         return [
             guard
-            for (child, rule), parents in tables_losing_rows
+            for (child, rule), parents in self.draft.cascading_parents.items()
             for guard in children_of(child, rule, parents, again=True)
         ]
 
@@ -103,7 +102,7 @@ class Conditions:
                 if doc is None or doc.deadline:
                     raise no_parent(store, rule, child, parent, key)
                 # Only a key that stays can have a time to live that another writer gave it.
-                if doc.persist or not (parent.expires_natively and self.draft.known[parent][key]):
+                if doc.clears_ttl or not (parent.expires_natively and self.draft.known[parent][key]):
                     continue
             self.parents[only_shard or parent.shard_for(value)][key] = (store, rule, child)
 
@@ -136,7 +135,7 @@ class Conditions:
     def check_removed_parents(self) -> None:
         """Raise if a known row is left with a deleted or expiring parent, and add lookups for other such rows."""
         for (child, rule), parents in self.draft.removed_parents.items():
-            store, cascading = self.draft.related[rule.parent], self.draft.cascading.get((child, rule), ())
+            store, cascading = self.draft.related[rule.parent], self.draft.cascading_parents.get((child, rule), ())
             unguarded = []
             for parent in parents:
                 key = store.key_text(parent)

@@ -45,8 +45,9 @@ class Draft:
         # The tables with a row that ends, each with the foreign keys that refer to it.
         self.tables_losing_rows: dict[Store, list[tuple[Store, Rule]]] = {}
         self.removed_parents: ParentsByForeignKey = {}  # the parents that are deleted or due to expire
-        self.cascading: ParentsByForeignKey = {}  # those whose deletion changes their children
-        self.seen: dict[tuple[int, str], Doc | None] = {}  # by a model's id and key: its row as it last saw it
+        self.cascading_parents: ParentsByForeignKey = {}  # those whose deletion changes their children
+        # By a model's id and key: its row as it last saw it.
+        self.rows_seen_by_models: dict[tuple[int, str], Doc | None] = {}
         self.keys_saved: dict[int, str] = {}  # by a model's id: the key under which it was last saved
         self.now = now or time.time_ns() // 1_000_000  # the server's time is a belief too
         self.most_bytes = limits.MOST_BYTES
@@ -102,10 +103,10 @@ class Draft:
         if key in rows:
             before = rows[key]
             self.size -= len(before.text) if before else 0
-            was_ttl_cleared = before is None or before.persist
+            was_ttl_cleared = before is None or before.clears_ttl
             if was_ttl_cleared and not doc.deadline and self.known[store][key]:
                 doc = Doc(doc.text, doc.data)
-                doc.persist = True  # the stored row's time to live must not outlast it
+                doc.clears_ttl = True  # the stored row's time to live must not outlast it
         if size > limits.ROW_BYTES:
             stored = self.known[store].get(key)
             limits.check_row(store.name, key, size, len(stored.text) if stored else 0)
@@ -138,7 +139,7 @@ class Draft:
         for key, new in rows.items():
             if (old := known[key]) or new:
                 changes.append(_new_tuple(DocChange, (key, old, new)))
-        if store.record.feed and len(changes) > 1:
+        if store.record.feed_lifetime_ms and len(changes) > 1:
             changes.sort(key=partial(self._place_in_feed, store))
         return changes
 
@@ -184,7 +185,7 @@ class Draft:
     def _refuse_unenforced(self, store: Store) -> None:
         """Raise SchemaError if a model declares a foreign key to this table that is not enforced yet."""
         for child in self.child_tables(store):
-            for rule in child.unenforced:
+            for rule in child.unenforced_foreign_keys:
                 if rule.parent == store.record.prefix:
                     raise SchemaError(
                         f"{child.name} declares {rule}, which its table does not enforce yet, so no {store.name} can "
@@ -205,7 +206,7 @@ class Draft:
                 continue
             for child, rule in self.tables_losing_rows[store]:
                 if rule.on_delete != "restrict":
-                    self.cascading.setdefault((child, rule), {})[parent] = None
+                    self.cascading_parents.setdefault((child, rule), {})[parent] = None
                     queue += self.orphan(child, rule, parent, clear_key)
 
     def orphan(

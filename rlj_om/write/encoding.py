@@ -18,7 +18,7 @@ def with_documents(store: Store, table: Table, intents: Iterable[Intent]) -> Ite
     source, codec, count = iter(intents), store.codec(table), 4
     while some := list(islice(source, count)):
         saves = [intent for intent in some if intent.__class__ is Save]
-        docs = codec.encode([save.checked for save in saves], store.document_form) if saves else []
+        docs = codec.encode([save.validated_copy for save in saves], store.document_form) if saves else []
         for save, doc in zip(saves, docs, strict=True):
             save.doc = doc
         count = rows_that_fit(len(some), sum([len(doc.text) for doc in docs]), _AT_ONCE)

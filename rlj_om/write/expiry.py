@@ -37,14 +37,14 @@ class _Sweep(Write):
 
     def __init__(self, catalog: Catalog, shard: Shard, members: list[str]) -> None:
         super().__init__(catalog, {shard.store.record.prefix: shard.store})
-        self.grows, self.most_bytes = False, limits.BATCH_BYTES
+        self.may_need_memory, self.most_bytes = False, limits.BATCH_BYTES
         self.shard = shard
         self.members = {member: parse_expiry_member(member) for member in members}
         self.copies: dict[str, bytes] = {}  # of the rows that Redis has removed, if the table has a feed
 
     def run(self, carrier: PipelineRunner | None = None) -> Op[None]:
         store = self.shard.store
-        if store.record.feed and store.expires_natively:
+        if store.record.feed_lifetime_ms and store.expires_natively:
             row_keys = [key for key, _ in self.members.values()]
             [texts] = yield from run_on_shard(self.shard, [("HMGET", self.shard.prefix + FEED_EXPIRING, *row_keys)])
             self.copies = {key: text for key, text in zip(row_keys, texts, strict=True) if text}
@@ -53,7 +53,7 @@ class _Sweep(Write):
     def _attempt(self, is_dry_run: bool) -> Attempt:
         """Build an attempt that needs the copies to be still there, so that of two sweeps only one reports a row."""
         attempt, copies = super()._attempt(is_dry_run), self.shard.prefix + FEED_EXPIRING
-        for key, text in self.copies.items() if attempt.main else ():
+        for key, text in self.copies.items() if attempt.writing_script else ():
             attempt.script(self.shard).expect(self.shard, (text.decode(), "HGET", copies, key))
         return attempt
 
@@ -93,7 +93,7 @@ class _FieldSweep(Write):
 
     def __init__(self, catalog: Catalog, shard: Shard, row_keys: list[str]) -> None:
         super().__init__(catalog, {shard.store.record.prefix: shard.store})
-        self.grows, self.most_bytes = False, limits.BATCH_BYTES
+        self.may_need_memory, self.most_bytes = False, limits.BATCH_BYTES
         self.shard, self.row_keys = shard, row_keys
 
     def _row(self, draft: Draft, key: str) -> Doc | None:
@@ -111,7 +111,7 @@ class _FieldSweep(Write):
         """Take the rows off the list, which storing them adds them to again if another field is to expire."""
         shard, store = self.shard, self.shard.store
         commands(shard).add("ZREM", shard.prefix + expiring_fields.set_name(store)).extend(self.row_keys)
-        if store.record.feed and store.expires_natively:
+        if store.record.feed_lifetime_ms and store.expires_natively:
             gone = [key for key in self.row_keys if not self._row(draft, key)]
             commands(shard).add("HDEL", shard.prefix + FEED_FIELDS).extend(gone)
 
@@ -186,15 +186,20 @@ def sweep(catalog: Catalog, shards: list[Shard]) -> Op[None]:
     now = time.monotonic()
     if now < catalog.sweep_after:
         return
-    prefix = None if shards else next((prefix for prefix, when in list(catalog.expiring.items()) if when <= now), None)
+    prefix = (
+        None
+        if shards
+        else next((prefix for prefix, when in list(catalog.next_expiry_by_table.items()) if when <= now), None)
+    )
     if not (shards or prefix):
         return
+    # Meanwhile other threads and tasks leave it to this one.
     catalog.sweep_after, rest = (
         now + _PAUSE_AFTER_REFUSAL,
         0.0,
-    )  # meanwhile other threads and tasks leave it to this one
+    )
     try:
-        if prefix and catalog.expiring.pop(prefix, None):
+        if prefix and catalog.next_expiry_by_table.pop(prefix, None):
             store = yield from catalog.load(prefix)
             shards = store.shards if store else []
         for shard in dict.fromkeys(shards):

@@ -17,7 +17,7 @@ def hooked_tables(related: RelatedStores, intents: Sequence[Intent]) -> dict[str
     """Return, by key prefix, the tables with an `on_write` hook whose rows these writes may change."""
     hooked, may_cascade = {}, False
     for intent in intents:
-        may_cascade = may_cascade or not intent.grows
+        may_cascade = may_cascade or not intent.may_need_memory
         if intent.table.triggers.on_write:
             hooked[intent.table.prefix] = intent.table
     if may_cascade:

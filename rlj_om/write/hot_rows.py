@@ -97,7 +97,7 @@ class UpdateChain(Update):
     def bind(self, store: Store) -> None:
         """Bind every update to the store. Raise CannotMerge if one must be checked or reported on its own."""
         super().bind(store)
-        if store.record.feed and self._follows_other_rows:
+        if store.record.feed_lifetime_ms and self._follows_other_rows:
             raise CannotMerge  # the feed must have all of one caller's rows before any of the next caller's
         ruled = members_read([path for rule in store.record.rules for path in rule.paths])
         for update in self.updates:
@@ -121,7 +121,7 @@ class UpdateChain(Update):
         """Put the last update's result into the draft, with the earlier results if the table has a feed."""
         current = draft.get(self.store, self.key)
         super().apply(draft)
-        if current and self.store.record.feed:
+        if current and self.store.record.feed_lifetime_ms:
             draft.put(self.store, self.key, MergedDoc(self.doc, self._versions_between(current)))
 
     def _versions_between(self, current: Doc) -> list[bytes]:

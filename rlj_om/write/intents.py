@@ -72,11 +72,11 @@ class RowNoLongerMatches(Exception):
 class Intent:  # not an ABC, which would make isinstance() slow
     """One requested change to one row. It is bound to a store, applied to each draft, and settled once written."""
 
-    grows = True  # whether it may need more memory
+    may_need_memory = True  # whether it may need more memory
     # Each of these starts as the class has it.
     result: Any = None
     changes: dict[str, Any] | None = None  # values that the model is to take once it is written
-    shown = False  # it has taken them already, in a transaction
+    model_has_changes = False  # it has taken them already, in a transaction
     has_guessed_key = False  # its key is thought to be the sequence's next, which the script must confirm
 
     @property
@@ -103,13 +103,13 @@ class Intent:  # not an ABC, which would make isinstance() slow
                 fields=table.key.names,
             )
         self.table = table
-        self.value = table.source.key.kind.plain(value)  # of the primary key
+        self.primary_key = table.source.key.kind.plain(value)
         self.model = model
 
     def bind(self, store: Store) -> None:
         """Attach the intent to a store, and work out the row's key and the document from which its model was read."""
         self.store, self.codec = store, store.codec(self.table)
-        self.key = store.key_text(self.value)
+        self.key = store.key_text(self.primary_key)
         self.origin: Doc | None = None  # the row as the model was read
         self.read_key: str | None = None  # the key that the model had then
         self.is_from_other_table = False  # that was from another table, or from this one before it was made anew
@@ -132,26 +132,27 @@ class Intent:  # not an ABC, which would make isinstance() slow
         return None if self.is_from_other_table else self.origin
 
     @abstractmethod
-    def apply(self, draft: Draft) -> None: ...
+    def apply(self, draft: Draft) -> None:
+        """Make the change in a draft, or raise the error that refuses it."""
 
     def settle(self) -> None:
         """Bring the user's model up to date, once the write is done."""
 
     def show(self) -> None:
         """Give the model its new values, unless it has them already."""
-        if self.changes and not self.shown:
+        if self.changes and not self.model_has_changes:
             assign(self.model, self.changes)
-        self.shown = True
+        self.model_has_changes = True
 
     def about(self, *fields: str) -> dict[str, Any]:
         """Return the attributes of an error that concerns the row."""
-        return {"model": self.table.model, "key": self.value, "fields": fields}
+        return {"model": self.table.model, "key": self.primary_key, "fields": fields}
 
     def _with_field_ttls(self, draft: Draft, doc: Doc, given: Mapping[str, float] = _NONE) -> Doc:
         """Return the document with the given times to live for its fields, and the declared one where there is none."""
         declared, asked = (
             _by_member(self.codec, {name: draft.deadline_in(seconds) for name, seconds in lifetimes.items()})
-            for lifetimes in (self.table.triggers.lifetimes, given)
+            for lifetimes in (self.table.triggers.field_ttls, given)
         )
         return document.with_field_deadlines(doc, declared | doc.field_deadlines | asked)
 
@@ -162,7 +163,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         """Return a column in which two documents differ, or None. Equal values can be spelt in different ways."""
         if a.text == b.text:
             return None
-        adapted = self.codec.adapts  # then a field may be stored under another name
+        adapted = self.codec.adapts_rows  # then a field may be stored under another name
         suspects = [c for c in columns if adapted or a.data.get(c.names[0]) != b.data.get(c.names[0])]
         old, new = (self._parse(a), self._parse(b)) if suspects else (None, None)
         return next((c for c in suspects if not same(column_getter(c)(old), column_getter(c)(new))), None)
@@ -262,12 +263,12 @@ class Save(Intent):
     ttl: float | None = None
     field_ttls: Mapping[str, float] = _NONE
     raise_if_skipped = False  # whether it is an error for `nx` or `xx` to hold it back
-    inserted: Sequence[str] = ()  # fields that hold the time of the insert, if it turns out to be one
+    insert_time_fields: Sequence[str] = ()  # fields that hold the time of the insert, if it turns out to be one
     doc: Doc
 
     def __init__(self, table: Table, model: Any, checked: Any) -> None:
         Intent.__init__(self, table, table.key.of(checked), model)
-        self.checked = checked  # a validated copy of the model
+        self.validated_copy = checked  # a validated copy of the model
 
     @property
     def needs_row(self) -> bool:
@@ -294,13 +295,13 @@ class Save(Intent):
             raise self._key_taken_error()
         identity = (model_id := id(self.model), key)
         is_copy_to_new_table = self.is_from_other_table and not current
-        origin = draft.seen.get(identity, None if is_copy_to_new_table else self.origin)
+        origin = draft.rows_seen_by_models.get(identity, None if is_copy_to_new_table else self.origin)
         if origin and origin is not current and not (self.force or self.nx):
             if not current:
                 raise self._not_found_error()
             if column := self._differing_column(origin, current, self.table.fields):
                 raise self._conflict_error(column, "Read it again, update() just your fields, or save(force=True).")
-        doc = self._with_insert_times(current) if self.inserted else self.doc
+        doc = self._with_insert_times(current) if self.insert_time_fields else self.doc
         ttl = self.ttl
         if ttl is None and not current and self.table.meta.ttl is not None:
             ttl = default_ttl(self.table)
@@ -309,26 +310,26 @@ class Save(Intent):
             draft.end(store, doc)
         elif current:
             doc = with_carried_over(self.codec, doc, current, bool(origin))
-        if self.field_ttls or self.table.triggers.lifetimes:
+        if self.field_ttls or self.table.triggers.field_ttls:
             doc = self._with_field_ttls(draft, doc, self.field_ttls)
         if self.codec.guards_writes:
             self.codec.refuse_unaccepted(doc, current)
         draft.put(store, key, doc)
-        self.written = draft.seen[identity] = doc
+        self.written = draft.rows_seen_by_models[identity] = doc
         draft.keys_saved[model_id] = key
         self.result = self.model
 
     def _key_taken_error(self) -> UniqueError:
         message = f"There is a {self.table.name} {self.key} already. Use another key, or change that row."
-        return UniqueError(message, **self.about(*self.table.key.names), value=self.value)
+        return UniqueError(message, **self.about(*self.table.key.names), value=self.primary_key)
 
     def _with_insert_times(self, current: Doc | None) -> Doc:
         """Return the document with the insert times of the row that it replaces, and note them for the model."""
-        row = self.checked
+        row = self.validated_copy
         with suppress(SchemaError):  # a row that no longer fits can still be replaced
             stored = self._parse(current) if current else row
-            row = row.model_copy(update={n: getattr(stored, n) or getattr(row, n) for n in self.inserted})
-        self.changes = {**(self.changes or {}), **{name: getattr(row, name) for name in self.inserted}}
+            row = row.model_copy(update={n: getattr(stored, n) or getattr(row, n) for n in self.insert_time_fields})
+        self.changes = {**(self.changes or {}), **{name: getattr(row, name) for name in self.insert_time_fields}}
         return self.codec.encode([row], self.store.document_form)[0] if current else self.doc
 
     def settle(self) -> None:
@@ -361,7 +362,7 @@ class Orphans:
     def _updated(self, store: Store, table: Table, doc: Doc) -> Doc:
         """Return a child's document after its model's `auto_now` fields and `before_save` hook have acted."""
         codec = store.codec(table)
-        if codec.adapts and (reason := SchemaComparison(table, store.record).refusal(writing=True)):
+        if codec.adapts_rows and (reason := SchemaComparison(table, store.record).refusal(writing=True)):
             raise SchemaError(reason)
         self._moment = self._moment or now()
         [row] = models_of(store, codec.with_factory_defaults, [doc])
@@ -384,7 +385,7 @@ class Delete(Intent):
     With `raise_if_changed`, the row must be as its model was read.
     """
 
-    grows = False
+    may_need_memory = False
 
     def __init__(self, table: Table, value: Any, model: Any = None, watched: Collection[Column] | None = None) -> None:
         super().__init__(table, value, model)
@@ -399,7 +400,7 @@ class Delete(Intent):
     def apply(self, draft: Draft) -> None:
         """Delete the row in the draft, and set `result` to the number of rows deleted, 0 or 1."""
         current = draft.get(self.store, self.key)
-        if self.raise_if_changed and (origin := draft.seen.get((id(self.model), self.key), self.origin)):
+        if self.raise_if_changed and (origin := draft.rows_seen_by_models.get((id(self.model), self.key), self.origin)):
             self._check_unchanged(draft, origin, current)
         if self.watched is not None:
             stored = draft.known[self.store][self.key]
@@ -407,7 +408,7 @@ class Delete(Intent):
                 raise RowNoLongerMatches
         self._check_is_same_row(draft)
         draft.delete(self.store, self.key, self.orphans.cleared)
-        draft.seen[id(self.model), self.key] = None
+        draft.rows_seen_by_models[id(self.model), self.key] = None
         self.result = int(current is not None or self.watched is not None)
 
     def _check_unchanged(self, draft: Draft, origin: Doc, current: Doc | None) -> None:
@@ -428,7 +429,7 @@ class Delete(Intent):
 class Expire(Intent):
     """The intent to set a row's time to live, or with None to clear it."""
 
-    grows = False  # it is a way to free memory
+    may_need_memory = False  # it is a way to free memory
 
     def __init__(self, table: Table, model: Any, seconds: float | None) -> None:
         super().__init__(table, table.key.of(model), model)
@@ -445,7 +446,7 @@ class Expire(Intent):
             raise SchemaError(f"{self.table.name} {self.key} is not a JSON object. Replace or delete it.")
         if self.seconds is None:
             doc = self.store.edited(current, {}, without=document.EXPIRES)
-            doc.persist = True
+            doc.clears_ttl = True
         elif self.seconds <= 0:
             draft.delete(self.store, self.key, self.orphans.cleared)
             return

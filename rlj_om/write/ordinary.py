@@ -62,8 +62,8 @@ def write(
     if store.partitions_ignore_key or store.record.converting_to:
         return defaultdict(dict), reservation
     if intent.__class__ is Save:
-        [intent.doc] = intent.codec.encode([intent.checked], store.document_form)
-    shard, pending = store.shard_for(intent.value), PendingWrite(intent)
+        [intent.doc] = intent.codec.encode([intent.validated_copy], store.document_form)
+    shard, pending = store.shard_for(intent.primary_key), PendingWrite(intent)
     script, is_known_absent = shard.table_script, False
     if not script:
         script = shard.table_script = TableScript(shard)
@@ -230,7 +230,7 @@ def _script_call(
             expected += place.store.exists_without_ttl(place, some)
     guards = _guards_by_shard(shard, conditions.guards) if conditions.guards else _NO_GUARDS
     if group[0].intent.table.triggers.auto_key and (
-        guessed := [p.intent.value for p in group if p.intent.has_guessed_key]
+        guessed := [p.intent.primary_key for p in group if p.intent.has_guessed_key]
     ):
         # The sequence must stand just before those keys, and is moved past them.
         expected.append((str(min(guessed) - 1), "HGET", shard.prefix + keys.META, "sequence"))

@@ -51,7 +51,7 @@ class TableScript:
         self._shard, self._pack_layout = shard, layout.pack
         self._command_heads = [(command, shard.prefix + name) if name else (command,) for command, name in commands]
         self._call = ScriptCall(self._script, shard.prefix, ()).command()
-        texts = (shard.prefix, shard.wire["version"], log_budget(shard), store.head, store.tail)
+        texts = (shard.prefix, shard.wire["version"], log_budget(shard), store.row_key_prefix, store.row_key_suffix)
         for_fetching = msgspec.json.decode(shard.packed)
         for_fetching.pop("inventory", None)  # which is long, and comes in the request where it is needed
         self._shard_arguments = (*map(str.encode, texts), write_protocol.encode(for_fetching))

@@ -21,7 +21,7 @@ Assignments = Mapping[Column, Callable[[Any], Any]]  # each new value, from the 
 class Update(Intent):
     """The intent to set some fields of a row. It fails if a `watched` column is no longer as it was read."""
 
-    latest: Doc | None = None  # the row as this process last wrote it, if that is the better guess
+    last_written: Doc | None = None  # the row as this process last wrote it, if that is the better guess
     _computed_from: tuple[Store, bytes] | None = None  # the row from which `changes` and `_made` were made
     _is_computed_ahead = False  # `changes` and `_own_document` have been made from the model, and not used yet
 
@@ -50,12 +50,12 @@ class Update(Intent):
         return self._computed_from[1] if self._computed_from else None
 
     def belief(self) -> Doc | None:
-        return self.latest or Intent.belief(self)
+        return self.last_written or Intent.belief(self)
 
     def apply(self, draft: Draft) -> None:
         """Compute the new row from the draft's, and put it into the draft."""
         current = draft.get(self.store, self.key)
-        origin = draft.seen.get((id(self.model), self.key), self.origin)
+        origin = draft.rows_seen_by_models.get((id(self.model), self.key), self.origin)
         column = self._differing_column(origin, current, self.watched) if self.watched and current and origin else None
         if self.by_query and (column or not current):
             raise RowNoLongerMatches
@@ -68,7 +68,7 @@ class Update(Intent):
             )
         if (self.store, current.text) != self._computed_from:  # another try computes only the rows that changed
             self._compute(current)
-        self.doc = self._with_field_ttls(draft, self._made) if self.table.triggers.lifetimes else self._made
+        self.doc = self._with_field_ttls(draft, self._made) if self.table.triggers.field_ttls else self._made
         if self.codec.guards_writes:
             self.codec.refuse_unaccepted(self.doc, current)
         draft.put(self.store, self.key, self.doc)
@@ -80,7 +80,7 @@ class Update(Intent):
         seen = self.doc if origin else None
         if origin and origin.text != current.text and not self.by_query:
             [(_, seen)] = self._as_seen([(self, origin)])
-        self.remembered = draft.seen[id(self.model), self.key] = seen
+        self.remembered = draft.rows_seen_by_models[id(self.model), self.key] = seen
 
     def _as_seen(self, updates: Sequence[tuple["Update", Doc]]) -> list[tuple[Any, Doc]]:
         """Return each model with the row that it read plus only its own changes, so that save() notices others'."""

@@ -17,8 +17,8 @@ class InsertOrUpdate(Save):
     """
 
     def __init__(self, insert: Save, rule: Rule | None, assignments: Assignments) -> None:
-        super().__init__(insert.table, insert.model, insert.checked)
-        self.changes, self.inserted, self.ttl = insert.changes, insert.inserted, insert.ttl
+        super().__init__(insert.table, insert.model, insert.validated_copy)
+        self.changes, self.insert_time_fields, self.ttl = insert.changes, insert.insert_time_fields, insert.ttl
         self.nx = self.raise_if_skipped = True
         self.rule = rule
         self.assignments = assignments
@@ -27,7 +27,7 @@ class InsertOrUpdate(Save):
     def bind(self, store: Store) -> None:
         """Attach the intent to a store, and make the document of the row that it would insert."""
         super().bind(store)
-        [self.doc] = self.codec.encode([self.checked], store.document_form)
+        [self.doc] = self.codec.encode([self.validated_copy], store.document_form)
 
     def belief(self) -> Doc | None:
         return None
@@ -51,7 +51,9 @@ class InsertOrUpdate(Save):
     def _row_in_the_way(self, draft: Draft) -> Doc | None:
         if self.rule is None:
             return draft.get(self.store, self.key)
-        rule = SchemaComparison(self.table, self.store.record).stored(self.rule) if self.codec.adapts else self.rule
+        rule = (
+            SchemaComparison(self.table, self.store.record).stored(self.rule) if self.codec.adapts_rows else self.rule
+        )
         wanted = values_of(rule, self.doc)
         if wanted is None:
             return None

@@ -37,7 +37,7 @@ _FROM_DIGIT_0 = bytes.maketrans(bytes(range(80)), bytes(range(48, 128)))
 def log_budget(shard: Shard) -> str:
     """Return the encoded argument that tells a script which change logs share a shard's memory budget."""
     store = shard.store
-    slots, feed_ms = len(store.shards) if store.server.cluster else 0, store.record.feed
+    slots, feed_ms = len(store.shards) if store.server.cluster else 0, store.record.feed_lifetime_ms
     return _log_budget(shard.prefix, slots, store.feed_prefix(shard) if feed_ms else "", feed_ms)
 
 
@@ -60,9 +60,9 @@ class WriteScript:
         "_writer_arguments",
         "call",
         "commands",
-        "due",
         "request",
         "shards",
+        "shards_to_sweep",
     )
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class WriteScript:
         self.request = WriteRequest(most_bytes=limits.MOST_BYTES)
         self.commands = Commands()
         self.call: ScriptCall | None = None
-        self.due: list[Shard] = []  # once it is applied, the shards with expired rows to clear away
+        self.shards_to_sweep: list[Shard] = []  # once it is applied, the shards with expired rows to clear away
         self._rows: dict[Shard, CommandArguments] = {}  # keys and believed texts, in turn
         self._expected: dict[Shard, CommandArguments] = {}
         self._lengths: dict[Shard, bytearray] = {}  # of those expectations
@@ -175,7 +175,7 @@ class WriteScript:
         findings = findings_in(outcome, list(self.shards))
         if outcome.status != b"ok":
             return findings
-        self.due = list(findings)
+        self.shards_to_sweep = list(findings)
         return {}
 
 

@@ -210,7 +210,7 @@ def test_an_encrypted_cursor_tells_nothing_and_cannot_be_changed(plain_db):
 def test_the_key_of_a_table_that_had_none_or_was_made_anew(each_backend):
     Person = people(each_backend)
     query, catalog = Person.find().sort_by("salary"), catalog_of(Person.__table__)
-    before, old = query.paginate(2).next, catalog.bound[Person.__table__].record
+    before, old = query.paginate(2).next, catalog.bound_stores[Person.__table__].record
     stale = vars(catalog).copy()
     assert run(catalog._write_record(replace(old, version=old.version + 1, secret=""), old.version))
     cursor = query.paginate(2).next

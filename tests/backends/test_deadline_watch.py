@@ -207,9 +207,9 @@ def test_a_changed_key_is_traced_to_its_row(search_db, key):
     table = table_of(Row)
     store = run(shared_catalog([table]).bind(table))
     with search_db.client() as client:
-        [member] = client.zrange(store.home + store.shards[0].wire["key_set"], 0, -1)
+        [member] = client.zrange(store.home_prefix + store.shards[0].wire["key_set"], 0, -1)
     assert store.key_set_member(row.key().encode()) == member
-    assert store.key_set_member(f"{store.home}rlj:meta".encode()) is None
+    assert store.key_set_member(f"{store.home_prefix}rlj:meta".encode()) is None
 
 
 def test_drawn_writes_and_deadlines(db):

@@ -143,7 +143,7 @@ def test_an_index_is_never_read_half_built(modules):
     name = record_of(modules, Client)["search"]
     modules.server.call("FT.DROPINDEX", name)
     assert named.count() == 5000
-    creation = catalog_of(table_of(Client)).bound[table_of(Client)].create_index_commands(name)[0]
+    creation = catalog_of(table_of(Client)).bound_stores[table_of(Client)].create_index_commands(name)[0]
     modules.server.call("FT.DROPINDEX", name)
     modules.server.call(*creation)  # as another process would
     assert named.count() == 5000

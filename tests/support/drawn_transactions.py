@@ -208,20 +208,23 @@ def rerun_with_outside_models(programs, _draw):
     """Each is an @atomic function that also adds to a model which was read before the call. All must commit."""
     Account, start = programs[0].tables.Account, threading.Barrier(len(programs))
 
+    have_run = set()
+
     @atomic
-    def run(program, own, first_run):
+    def run(program, own):
         program.history.clear()
         own.balance += 1
         own.save()
         program.history.append(("update account set balance = balance + 1 where id = :key", {"key": own.id}, None))
         for _ in range(program.length):
             program.step()
-        if next(first_run, False):
+        if own.id not in have_run:
+            have_run.add(own.id)
             start.wait(10)
         return program
 
     with ThreadPoolExecutor(len(programs)) as pool:
-        return list(pool.map(run, programs, Account.get_many(OWN_KEYS), [iter([True]) for _ in programs]))
+        return list(pool.map(run, programs, Account.get_many(OWN_KEYS)))
 
 
 def let_cards_expire(_database, tables, oracle, draw):

@@ -134,6 +134,7 @@ def atomic(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def run_blocking(*arguments: P.args, **options: P.kwargs) -> T:
+        """Call the function in a transaction, and again after each conflict. Inside a block it is only a savepoint."""
         if current():
             with Transaction():
                 return call_plain_function(*arguments, **options)
@@ -148,6 +149,7 @@ def atomic(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     async def run_awaiting(*arguments: P.args, **options: P.kwargs) -> Any:
+        """Do as `run_blocking` does, for an async function."""
         if current():
             async with Transaction():
                 return await function(*arguments, **options)  # type: ignore[misc]

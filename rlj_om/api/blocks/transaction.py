@@ -232,16 +232,18 @@ class Transaction:
         run_callbacks(run_unguarded(rest) if rest else ())
 
     async def __aenter__(self) -> Self:
+        """Begin a transaction, or a savepoint if one is open, once no other task is using that."""
         opener = frameworks.opening_package()
         around = self._scope_around(opener)
         if around is None:
             block = self._new_block()
-            block.awaits = True
+            block.may_await_callbacks = True
             return self._begin_block(block, opener, sys._getframe())
         await awaiting.advance(around.acquire())
         return self._begin_savepoint(around, sys._getframe())
 
     async def __aexit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        """Commit or roll back, then run every callback that is due, and raise the first one's failure."""
         failures: list[Exception] = []
         rest = self._end(error)
         with scope.within(None):
@@ -295,7 +297,7 @@ def _call_after_commit(covering: TransactionScope | None, callback: Callable[[],
     if not callable(callback):
         raise QueryError("on_commit() takes a function, as in on_commit(lambda: send(mail)).")
     refuse_leaked_block()
-    if inspect.iscoroutinefunction(callback) and not (covering and covering.block.awaits):
+    if inspect.iscoroutinefunction(callback) and not (covering and covering.block.may_await_callbacks):
         raise _nothing_awaits()
     if covering:
         covering.when_free(partial(covering.block.callbacks.append, Callback(callback, connection.capture_choices())))

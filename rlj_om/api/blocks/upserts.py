@@ -66,7 +66,7 @@ class Upsert:
         if self._table.triggers.before_save:
             number = {auto_key: UNNUMBERED} if auto_key and new.pk is None else None
             with suppress(StorageError):  # the insert will say so, unless it only lacks the key of a new parent
-                stored = changes.save(new, given=number).checked
+                stored = changes.save(new, given=number).validated_copy
         values = {name: reduce(_attribute, name.split("__"), stored) for name in self._wanted if name != auto_key}
         return None if self._wanted | values == self._wanted else self._matching(self._wanted | values)
 
@@ -123,6 +123,7 @@ class Upsert:
             return match
 
         def steps() -> Generator[Step[Any], Any, Any]:
+            """Insert the new row, with any new related rows. Raise _RowExists if a matching row is found instead."""
             needs_only_own_values = not inserts_related_with_override(new)
             match = (
                 yield atomically(insert_alone)

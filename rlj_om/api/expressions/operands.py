@@ -256,6 +256,7 @@ def alternatives(name: str, items: Sequence[Any]) -> tuple[tuple[Term, ...], kin
         kind = kinds.ANY if kinds.ANY in found else single_value_kind(first) if first else found[0]
 
     def alternative(item: Any, own: kinds.Kind) -> Any:
+        """Return one of the function's possible results as a term of their common kind, or raise QueryError."""
         if own is kind or kind is kinds.ANY:
             return _as_term(item, own) if own is kinds.DECIMAL or isinstance(item, _TERMS) else Value(item)
         if own in kinds.NUMBERS and kind in kinds.NUMBERS:

@@ -237,7 +237,7 @@ class Rel(Related, Generic[T]):
 
     @cached_property
     def _include(self) -> IncludeClause:  # type: ignore[override]
-        joins = tuple(JoinClause(source, False, (Compare("==", *key),)) for source, key in self._path)
+        joins = tuple(JoinClause(source, outer=False, on=(Compare("==", *key),)) for source, key in self._path)
         return IncludeClause(self._owner.source, self._name, self.many, self._parent, joins)
 
     @cached_property

@@ -413,9 +413,9 @@ class Ordering:
 
 def desc(field: Any) -> Ordering:
     """Sort by the field in descending order."""
-    return Ordering(SortKey(term_of(field), True))
+    return Ordering(SortKey(term_of(field), descending=True))
 
 
 def asc(field: Any) -> Ordering:
     """Sort by the field in ascending order."""
-    return Ordering(SortKey(term_of(field), False))
+    return Ordering(SortKey(term_of(field), descending=False))

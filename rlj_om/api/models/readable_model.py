@@ -83,6 +83,7 @@ class ReadableModel(Base):
 
     @classmethod
     def _get(cls, pk: Any) -> Op[Self]:
+        """Read a row through the open transaction, from the table's cache, or else straight from the server."""
         table = table_of(cls)
         try:
             key = operands.key_value(table, pk)
@@ -107,6 +108,7 @@ class ReadableModel(Base):
 
     @classmethod
     def _get_many(cls, pks: Iterable[Any]) -> Op[list[Self | None]]:
+        """Read the rows in one query, and list them in the order of the keys, with None for each that is absent."""
         table = table_of(cls)
         if isinstance(pks, str | bytes) or not isinstance(pks, Iterable):
             raise QueryError(f"{table.name}.get_many() takes a list of keys. For one key, use get().")

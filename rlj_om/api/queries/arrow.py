@@ -33,7 +33,7 @@ def to_arrow(query: QueryState[Any]) -> Op[Any]:
     declared = list(map(_declared_type, terms))
     # Each page is converted while the server reads the next. A transaction must have the rows, to recheck them.
     shape = None if current() else lambda rows: [ArrowBatch(declared, rows)]
-    flat_query = bound_query._replace(spec=spec._replace(select=terms), bare=False, shape=shape)
+    flat_query = bound_query._replace(spec=spec._replace(select=terms), gives_single_items=False, shape=shape)
     results = yield from reads.answer_with(answers.rows, catalog, flat_query)
 
     # As in SQL, fields of several models that share a name get their model's before it.

@@ -117,7 +117,7 @@ def _change_in_batches(query: QueryState[Any], intent: IntentMaker, cascades: bo
     spec = query._spec
     keys_by_shard = yield from _matching_keys_by_shard(query)
     no_paging = {"_offset": 0, "_limit": None, "_after": None}
-    unpaged = query._copy_as(type(query), no_paging, paged=False, order=(), nearest=None)
+    unpaged = query._copy_as(type(query), no_paging, has_limit_or_offset=False, order=(), nearest=None)
     done: list[Any] = []
 
     def change_batch(keys: Sequence[Any], most_bytes: int) -> Op[None]:

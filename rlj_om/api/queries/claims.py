@@ -84,7 +84,7 @@ def _take_rows(catalog: Catalog, bound_query: BoundQuery, watched: list[Column],
     table = bound_query.spec.root.table
     deadline, losses = time.monotonic() + MAX_WAIT_SECONDS, 0
     while wanted := sum(request.wanted for request in claims):
-        store = catalog.bound.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
+        store = catalog.bound_stores.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
         offers = Offers(catalog, store, bound_query)
         offered = yield from offers.take(wanted)
         limit = wanted if bound_query.limit else bound_query.limit

@@ -41,6 +41,7 @@ def _outline(spec: Spec) -> str:
     """Describe a query, without its constants, in text that is the same in every process."""
 
     def describe(item: Any) -> str:
+        """Return a text for one node of the query, which is the same in every process."""
         if isinstance(item, Source):
             return item.table.own_prefix
         if isinstance(item, Column | Param | str | int):

@@ -98,6 +98,7 @@ def _count_at_one_instant(query: QueryState[Any], terms: Sequence[Term]) -> Op[l
     facets: list[_Facet] = []
 
     def read(snapshot: Snapshot) -> Op[None]:
+        """Count each facet from an index where one serves, and all the others in one pass over the rows."""
         facets[:], unindexed = map(_Facet, terms), []
         for facet in facets:
             groups = yield from _indexed_groups(query, facet.term)
@@ -124,7 +125,7 @@ def count_values(query: QueryState[Any], fields: Sequence[Any]) -> Op[dict[str, 
     if len(set(names)) < len(names):
         raise QueryError(f"Two of the facets {', '.join(names)} have one name. Give one of them a label().")
     whole = {"_offset": 0, "_limit": None, "_after": None, "_shape": None}
-    query = query._copy_as(QueryState, whole, order=(), paged=False, includes=())
+    query = query._copy_as(QueryState, whole, order=(), has_limit_or_offset=False, includes=())
     if current() is None:
         facets = yield from _count_at_one_instant(query, terms)
     else:

@@ -122,7 +122,7 @@ class Offers:
 
     def _pop(self, rivalry: _Rivalry, count: int, refill: list[Any] | None = None) -> Op[OffersReply]:
         """Run the script that hands out documents from the shared list, and adds those of `refill` to it."""
-        home, name = self._store.home, _compiled(self._bound_query.spec)[0] + self._queue[1]
+        home, name = self._store.home_prefix, _compiled(self._bound_query.spec)[0] + self._queue[1]
         keys = f"{home}rlj:offers:{hashlib.sha256(name.encode()).hexdigest()[:16]}"
         args = OfferArguments(
             keys, f"{_PROCESS}{os.getpid()}", count, rivalry.refill_size, refills=int(refill is not None)

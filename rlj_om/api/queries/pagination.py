@@ -118,7 +118,9 @@ def _with_relevance(
             tests.append(Compare("==", term, Param(len(params))))
             params.append(value)
     spec = sorting.with_conditions(spec, tests)._replace(includes=(), order=())
-    rows = yield from reads.answer_with(answers.rows, catalog, BoundQuery(spec, params, False, 0, 1))
+    rows = yield from reads.answer_with(
+        answers.rows, catalog, BoundQuery(spec, params, gives_single_items=False, limit=1)
+    )
     if not rows:
         raise QueryError("The row at this cursor has changed or gone. Start again from the first page.")
     values: Sequence[Any] = paging.sort_values(params)(rows[0])
@@ -153,7 +155,12 @@ def _position_of(catalog: Catalog, bound: BoundQuery, paging: _Paging, cursor: s
     codec = yield from _cursor_codec(catalog, bound, paging)
     with suppress(QueryError):
         return codec.read(cursor)
-    any_row = BoundQuery(resolve(Spec(bound.spec.root, paged=True, counting=True)), [], True, 0, 1)
+    any_row = BoundQuery(
+        resolve(Spec(bound.spec.root, has_limit_or_offset=True, wants_only_count=True)),
+        [],
+        gives_single_items=True,
+        limit=1,
+    )
     yield from answers.count(catalog, any_row)  # which makes the catalog notice a new record
     return (yield from _cursor_codec(catalog, bound, paging)).read(cursor)
 
@@ -164,7 +171,7 @@ def paginate(query: QueryState[T], size: int, cursor: str | None) -> Op[Page[T]]
         raise QueryError(f"paginate() takes a size of 1 or more, not {size!r}.")
     if query._offset or query._limit is not None or query._after:
         raise QueryError("paginate() chooses the rows itself. Leave out limit(), offset() and after().")
-    catalog, bound = query._bound_query(paged=True, matches_terms=True)
+    catalog, bound = query._bound_query(has_limit_or_offset=True, matches_terms=True)
     paging = _paging(bound.spec)
     codec, position = (yield from _cursor_codec(catalog, bound, paging)), Position()
     if cursor is not None and cursor != "":
@@ -180,7 +187,7 @@ def paginate(query: QueryState[T], size: int, cursor: str | None) -> Op[Page[T]]
         spec = sorting.after_values(spec, params, start)
     width = len(bound.spec.select)
     has_extra_columns = len(spec.select) > width
-    is_bare = bound.bare and not has_extra_columns
+    is_bare = bound.gives_single_items and not has_extra_columns
     rows = yield from reads.answer_with(answers.rows, catalog, BoundQuery(spec, params, is_bare, 0, size + 1))
     has_more, rows = len(rows) > size, rows[:size]
     if paging.is_encrypted:  # the read may have met a new record
@@ -195,7 +202,7 @@ def paginate(query: QueryState[T], size: int, cursor: str | None) -> Op[Page[T]]
     onward = cursor_beside(-1, backward) if has_more else None
     back = None if start is None else cursor_beside(0, not backward)
     if has_extra_columns:
-        rows = [row[0] if bound.bare else row[:width] for row in rows]
+        rows = [row[0] if bound.gives_single_items else row[:width] for row in rows]
     items = bound.shape(rows) if bound.shape else rows
     if backward:
         items, onward, back = items[::-1], back, onward

@@ -69,11 +69,11 @@ class Rows(RunnableQuery[R]):
 
     def limit(self, count: int) -> Self:
         """Keep at most this many results."""
-        return self._copy_as(type(self), {"_limit": checked_count(count, "limit")}, paged=True)
+        return self._copy_as(type(self), {"_limit": checked_count(count, "limit")}, has_limit_or_offset=True)
 
     def offset(self, count: int) -> Self:
         """Skip this many results."""
-        return self._copy_as(type(self), {"_offset": checked_count(count, "offset")}, paged=True)
+        return self._copy_as(type(self), {"_offset": checked_count(count, "offset")}, has_limit_or_offset=True)
 
     def copy(self, *, offset: int | None = None, limit: int | None = None, sort_fields: Sequence[Any] = ()) -> Self:
         """Apply `sort_by`, `offset` and `limit` in one call, as redis-om's programs do to take a page."""
@@ -83,7 +83,7 @@ class Rows(RunnableQuery[R]):
 
     def after(self, row: R | None) -> Self:
         """Keep the rows that sort after one that this query returned. None stands for the start."""
-        return self._copy_as(type(self), {"_after": None if row is None else (row,)}, paged=True)
+        return self._copy_as(type(self), {"_after": None if row is None else (row,)}, has_limit_or_offset=True)
 
     def include(self, *relations: Related) -> Self:
         """Load these relations of each row, as in `include(Client.orders)`."""

@@ -63,8 +63,9 @@ class QueryState(Generic[R]):
             shape = shapes.PartialMaker(shape.table, shape.columns, relations)
             given = given._replace(select=(*given.select, given.root))
 
-        counts_after_row = given.counting and self._after
-        ordered = given._replace(counting=False) if counts_after_row else given  # after() needs what counting drops
+        counts_after_row = given.wants_only_count and self._after
+        # after() needs the order, which a query for a count drops.
+        ordered = given._replace(wants_only_count=False) if counts_after_row else given
         # Where the planner matches terms with each other, equal constants must become the same parameter.
         shares_parameters = given.group or given.distinct or ((self._after or matches_terms) and given.select)
         params: list[Any] = []
@@ -73,7 +74,7 @@ class QueryState(Generic[R]):
         if self._after:
             spec = sorting.after(spec, params, *self._last_row(spec, self._after[0]))
         if counts_after_row:
-            spec = spec._replace(counting=True, order=(), includes=())
+            spec = spec._replace(wants_only_count=True, order=(), includes=())
         return shared_catalog(tables), BoundQuery(spec, params, returns_models, self._offset, self._limit, shape)
 
     def _last_row(self, spec: Spec, row: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

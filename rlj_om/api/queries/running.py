@@ -33,7 +33,7 @@ class RunnableQuery(QueryState[R]):
     """A query that can be run, and whose results are of type R. `Rows` adds the methods that build one."""
 
     def _count(self) -> Op[int]:
-        return reads.count(*self._bound_query(counting=True))
+        return reads.count(*self._bound_query(wants_only_count=True))
 
     def _slice(self, start: int, count: int | None) -> Self:
         """Return a query for `count` of this query's results, or for all of them, from position `start` on."""
@@ -42,7 +42,7 @@ class RunnableQuery(QueryState[R]):
         if self._limit is not None:
             remaining = max(0, self._limit - start)
             limit = remaining if limit is None else min(limit, remaining)
-        return self._copy_as(type(self), {"_offset": self._offset + start, "_limit": limit}, paged=True)
+        return self._copy_as(type(self), {"_offset": self._offset + start, "_limit": limit}, has_limit_or_offset=True)
 
     def _first(self) -> Op[R]:
         rows = yield from self._slice(0, 1)._all()

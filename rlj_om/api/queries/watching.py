@@ -26,7 +26,11 @@ def watcher_of(bind: Callable[[], tuple[Catalog, BoundQuery]]) -> Watcher:
         identity = identity_of(query)
         spelling = repr(query.params)  # 1 equals 1.0, yet they may give different results
         return WatchedRead(
-            catalog, tables_in(query.spec), read, bool(query.spec.order), identity and (identity, query.bare, spelling)
+            catalog,
+            tables_in(query.spec),
+            read,
+            bool(query.spec.order),
+            identity and (identity, query.gives_single_items, spelling),
         )
 
     return Watcher(describe, bind()[1].shape)

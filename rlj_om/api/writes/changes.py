@@ -93,7 +93,7 @@ def saves_for_table(table: Table, models: Sequence[Any], given: Sequence[Values]
         if own[place] != checked.__dict__:
             save.changes = differences(own[place], checked)
         if triggers.at_insert:
-            save.inserted = _stamped_at_insert(table, save.model)
+            save.insert_time_fields = _stamped_at_insert(table, save.model)
     if given:
         for save, more in zip(saves, given, strict=True):
             # A row with a new automatic key is only inserted, since another program may have stored that number.
@@ -181,7 +181,7 @@ def _copied(values: Values) -> Values:
 def with_copied_values(intent: Intent) -> Intent:
     """Give a Save its own copy of the values, so that later changes inside the model do not reach it."""
     if isinstance(intent, Save):
-        for values in (intent.checked.__dict__, intent.checked.__pydantic_extra__ or {}):
+        for values in (intent.validated_copy.__dict__, intent.validated_copy.__pydantic_extra__ or {}):
             values.update(_copied(values))
     return intent
 
@@ -293,7 +293,7 @@ def in_batches(intents: Iterable[Intent], done: list[Any]) -> Op[int]:
 
     def note(batch: Sequence[Intent]) -> None:
         nonlocal count
-        done.extend([intent.value if intent.model is None else intent.model for intent in batch])
+        done.extend([intent.primary_key if intent.model is None else intent.model for intent in batch])
         count += sum([intent.result for intent in batch if intent.__class__ is Delete])
 
     for table, group in groupby(intents, attrgetter("table")):

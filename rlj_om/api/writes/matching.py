@@ -73,6 +73,7 @@ def matcher_for(table: Table, on: Any) -> RowMatcher:
 
 @cached_on_owner()
 def _matcher(table: Table, names: frozenset[str]) -> RowMatcher:
+    """Return the matcher for the primary key, or for the one unique constraint on just these fields."""
     if names in ({"pk"}, set(table.key.names)):
         return RowMatcher(table, None)
     rules = [rule for rule in table.own_rules if rule.kind == "unique" and set(rule.field_names) == names]

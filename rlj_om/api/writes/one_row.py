@@ -23,6 +23,7 @@ class keyed_method(classmethod):  # type: ignore[type-arg]
     """A class method whose first argument is a primary key. Called on a row with none, it gets that row."""
 
     def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Any]:
+        """Return the class's method. Called on a row, it takes that row unless it is given a key."""
         method: Callable[..., Any] = super().__get__(instance, owner)
         if instance is None:
             return method
@@ -85,7 +86,7 @@ def ttl(row: Any) -> Op[float | None]:
         return (
             None
             if deadline is None
-            else max(deadline - (yield from read_server_time(store.server, store.home)), 0) / 1000
+            else max(deadline - (yield from read_server_time(store.server, store.home_prefix)), 0) / 1000
         )
 
     return (yield from with_store(table_of(type(row)), attempt))
@@ -104,7 +105,8 @@ def field_ttl(row: Any, name: str) -> Op[int]:
         if held not in doc.field_deadlines:
             return NO_DEADLINE if held else NO_FIELD
         return max(
-            round((doc.field_deadlines[held] - (yield from read_server_time(store.server, store.home))) / 1000), 1
+            round((doc.field_deadlines[held] - (yield from read_server_time(store.server, store.home_prefix))) / 1000),
+            1,
         )
 
     return (yield from with_store(table, attempt))

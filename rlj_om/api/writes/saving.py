@@ -281,7 +281,7 @@ def _insert_with_guessed_key(row: Any, ttl: TimeToLive) -> Op[bool]:
     """Insert a row under the number that its sequence is thought to give next. Return False if that did not work."""
     table = row.__table__
     catalog = catalog_of(table)
-    store = catalog.bound.get(table)
+    store = catalog.bound_stores.get(table)
     number = sequences.guess_next_key(store) if store else None
     if not (store and number):
         return False
@@ -321,7 +321,7 @@ def _save_graph(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, rais
 def _intent_with_taken_key(error: UniqueError, written: list[Intent]) -> Intent | None:
     """Return the intent whose primary key the error is about, or None if it is about another constraint."""
     for intent in written:
-        if (intent.table.model, intent.value, intent.table.key.names) == (error.model, error.key, error.fields):
+        if (intent.table.model, intent.primary_key, intent.table.key.names) == (error.model, error.key, error.fields):
             return intent
     return None
 
@@ -407,7 +407,7 @@ def _add_singles(table: Table, rows: Iterator[Any], done: list[Any]) -> Op[None]
 def _add_graphs(rows: Iterator[Any], done: list[Any]) -> Op[None]:
     """Save each row with its related rows, in one atomic write for each."""
     for row in rows:
-        done.append((yield from save(row, False, False, False, None)))
+        done.append((yield from save(row, nx=False, xx=False, force=False, ttl=None)))
 
 
 def _validate(models: Iterable[Any]) -> Op[None]:

@@ -33,7 +33,7 @@ def guess_next_key(store: Store) -> int | None:
     The write that uses it confirms the guess and moves the sequence, so the key costs no round trip of its own.
     """
     numbers, (_, until) = _next_numbers.get(store), _known_positions.get(store, (0, 0.0))
-    is_beside_rows = store.shards[0].prefix == store.home  # else no one script has both the sequence and the row
+    is_beside_rows = store.shards[0].prefix == store.home_prefix  # else no one script has both the sequence and the row
     if not (numbers and is_beside_rows and time.monotonic() < until):
         return None
     number = next(numbers)
@@ -61,7 +61,7 @@ def reserve(table: Table, above: int, count: int) -> Op[range]:
 
 def forget_position(table: Table) -> None:
     """Forget how far the sequence has got, since a number was taken. The next call looks at the stored keys."""
-    if store := catalog_of(table).bound.get(table):
+    if store := catalog_of(table).bound_stores.get(table):
         _known_positions.pop(store, None)
 
 
@@ -81,9 +81,11 @@ def _advance(table: Table, store: Store, floor: int, count: int) -> Op[int]:
         floor, until = max(floor, (yield from _highest_stored(table))), time.monotonic() + _SECONDS_TRUSTED
     elif not count and floor <= reached:
         return reached
-    args = SequenceArguments(prefix=store.home, version=store.record.version, floor=max(floor, 0), wanted=count)
+    args = SequenceArguments(prefix=store.home_prefix, version=store.record.version, floor=max(floor, 0), wanted=count)
     last = int(
-        SequenceReply._make((yield from run_script(store.server, ScriptCall(sources.SEQUENCE, store.home, args)))).last
+        SequenceReply._make(
+            (yield from run_script(store.server, ScriptCall(sources.SEQUENCE, store.home_prefix, args)))
+        ).last
     )
     _known_positions[store] = (last, until)
     if _next_numbers.get(store, True):

@@ -143,8 +143,8 @@ class _UpsertCall:
         stand_ins = [{auto_key: UNNUMBERED} if row.pk is None else {} for row in rows] if auto_key else []
         saves, identity = changes.saves_for_table(self.table, rows, stand_ins), self.matcher.identity
         if auto_key and not self.matcher.rule:  # a row with no key yet is new
-            return [(save, None if save.model.pk is None else identity(save.checked)) for save in saves]
-        return [(save, identity(save.checked)) for save in saves]
+            return [(save, None if save.model.pk is None else identity(save.validated_copy)) for save in saves]
+        return [(save, identity(save.validated_copy)) for save in saves]
 
     def _inserts(self, given: Sequence[_GivenRow]) -> Op[list[Save]]:
         """Return the intents to insert rows, with new keys for those that have none."""
@@ -177,7 +177,9 @@ class _UpsertCall:
             if recent.wrong_guesses >= _WRONG_GUESSES_BEFORE_READING and not (
                 self.matcher.rule or store.partitions_ignore_key
             ):
-                text = yield from direct_reads.read_row(store.shard_for(save.value), store.key_text(save.value))
+                text = yield from direct_reads.read_row(
+                    store.shard_for(save.primary_key), store.key_text(save.primary_key)
+                )
                 text = guess if text is None else text
             if text:
                 update = yield from self._update_believed_row(store, text, assignments)
@@ -273,7 +275,7 @@ class _UpsertCall:
             if not assignments:
                 unchanged[place] = inserts[first].model if first in inserts else matches[identity]
             elif first in inserts:  # it repeats a new row of this same call
-                intents[place] = Update(self.table, copy(inserts[first].checked), assignments, ())
+                intents[place] = Update(self.table, copy(inserts[first].validated_copy), assignments, ())
             else:
                 as_read = by_query and first == place
                 match, watched = matches[identity], self.matcher.columns

@@ -45,7 +45,7 @@ _decode_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 def _form(field: StoredField) -> str:
     """Return the letter that tells the script how to read a field's text."""
-    return _TEXT if field.custom else _FORMS.get(field.type, _TEXT)
+    return _TEXT if field.has_custom_serializer else _FORMS.get(field.type, _TEXT)
 
 
 def _indexed_fields(record: TableRecord) -> list[str]:
@@ -98,13 +98,13 @@ class HashStore(SearchStore):
         self._forms: dict[str, str] = {}  # how the script reads each member's text
         self._changing_type: set[str] = set()
         for field in record.fields:
-            former_name = field.was[-1:]
+            former_name = field.earlier_names[-1:]
             self._forms[field.names[0]] = _form(field)
             if field.rename_stage:
                 self._forms |= dict.fromkeys(former_name, _form(field))
             if field.changing_to_type:
                 self._changing_type |= {field.names[0], *former_name}
-        watched = _watched_by(record.search) if record.search else []
+        watched = _watched_by(record.search_index_name) if record.search_index_name else []
         self._fields_with_copy = {
             *watched,
             *_indexed_fields(record),
@@ -119,7 +119,7 @@ class HashStore(SearchStore):
 
     @property
     def all_rows_index(self) -> str:
-        return self.record.search + _ALL
+        return self.record.search_index_name + _ALL
 
     @classmethod
     def index_name(cls, record: TableRecord) -> str:
@@ -165,9 +165,8 @@ class HashStore(SearchStore):
                     members[HASH_WAS + field] = members[field]
             elif name != document.OURS and not name.startswith(document.FIELD_EXPIRES):
                 text, text_is_enough = _hash_text(self._forms.get(name, _TEXT), value)
-                text_is_enough = (
-                    text_is_enough and name not in self._changing_type
-                )  # it must read the same under its next type
+                # It must read the same under its next type.
+                text_is_enough = text_is_enough and name not in self._changing_type
                 if not text_is_enough:
                     members[HASH_VALUE + name] = document.dumps(value)
                 if text is not None:
@@ -179,9 +178,8 @@ class HashStore(SearchStore):
     def _store_row(self, name: str, key: str, old: Doc | None, new: Doc, commands: Commands) -> None:
         """Add the commands that store one row at the Redis key `name`, and remove the members that it has lost."""
         raw, fields = document.loads(new.text), set[str]()
-        if (
-            old and self._can_write_changes_only and self.is_indexed(old) and not new.persist
-        ):  # only what has changed is written
+        # Only what has changed is written.
+        if old and self._can_write_changes_only and self.is_indexed(old) and not new.clears_ttl:
             fields = _changed_fields(old, new)
             raw = {member: value for member, value in raw.items() if member.rstrip(document.COPY) in fields}
         elif old:
@@ -190,7 +188,7 @@ class HashStore(SearchStore):
         possible = (start + field for field in fields for start in ("", HASH_WAS, HASH_VALUE, HASH_COPY))
         commands.add("HDEL", name).extend([member for member in possible if member not in members])
         # A time to live outlasts a write, but not the key. The HDEL goes first, as `removes_members` assumes.
-        if new.persist:
+        if new.clears_ttl:
             commands.add("DEL").append(name)
         commands.add("HSET", name).extend(chain.from_iterable(members.items()))
         for field, deadline in new.field_deadlines.items():  # HSET has cleared them
@@ -211,7 +209,8 @@ class HashStore(SearchStore):
     def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add all the commands for these changes, and remove the entries of rows that another library had changed."""
         for key, old, _ in changes:
-            if not old and self.record.feed and not self.record.converting_to:  # an expired row may have left a copy
+            # An expired row may have left a copy.
+            if not old and self.record.feed_lifetime_ms and not self.record.converting_to:
                 commands.add("HDEL", shard.prefix + FEED_FIELDS).append(key)
             if old and not self.is_indexed(old):  # if it was ours once, it has kept its entries
                 for name, member in self.sets.entries(key, old):

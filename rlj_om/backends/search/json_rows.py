@@ -61,27 +61,31 @@ class SearchStore(SearchLookups):
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
-        self.head, self.tail = record.row_affixes
+        self.row_key_prefix, self.row_key_suffix = record.row_affixes
         self._vectors = [index for index in record.indexes if index.form == "vector"]
-        self.shards[0].wire |= {"row_prefix": self.head, "row_suffix": self.tail, "search_index": record.search}
+        self.shards[0].wire |= {
+            "row_prefix": self.row_key_prefix,
+            "row_suffix": self.row_key_suffix,
+            "search_index": record.search_index_name,
+        }
         if not (self.key_path.composite or record.key_names):  # for the rows that have it only in their key's name
             self.shards[0].wire |= {"key_field": self.key_path.steps[0], "key_is_integer": self.key_kind is kinds.INT}
         if by_key := self.index("order", self.key_path):
             self.shards[0].wire["key_set"] = self.set_name(by_key)
-        if record.nested:
-            self.shards[0].wire["nested_prefixes"] = record.nested
+        if record.nested_prefixes:
+            self.shards[0].wire["nested_prefixes"] = record.nested_prefixes
         if self.adds_to_feed:
             self.shards[0].wire["feed_has_expiry"] = True
 
     @classmethod
     def index_name(cls, record: TableRecord) -> str:
         """Return the name of the record's RediSearch index, which changes with the index's definition."""
-        definition = " ".join([*map(stored_index_name, search_fields_of(record.indexes)), *record.nested])
+        definition = " ".join([*map(stored_index_name, search_fields_of(record.indexes)), *record.nested_prefixes])
         return f"{record.prefix}rlj:search:{hashlib.sha256(definition.encode()).hexdigest()[:8]}"
 
     @property
     def all_rows_index(self) -> str:
-        return self.record.search
+        return self.record.search_index_name
 
     @classmethod
     def own_index(cls, table: Table, column: Column) -> Index | None:
@@ -93,9 +97,9 @@ class SearchStore(SearchLookups):
 
     def _create_command_start(self, name: str, kind: str, *conditions: str) -> list[str]:
         """Return FT.CREATE up to its schema, for this table's keys of type `kind` that meet the FILTER conditions."""
-        quoted = (prefix.replace("\\", "\\\\").replace('"', '\\"') for prefix in self.record.nested)
+        quoted = (prefix.replace("\\", "\\\\").replace('"', '\\"') for prefix in self.record.nested_prefixes)
         admitted = " && ".join([*(f'!startswith(@__key, "{prefix}")' for prefix in quoted), *conditions])
-        chosen = ["PREFIX", "1", self.head, *(["FILTER", admitted] if admitted else [])]
+        chosen = ["PREFIX", "1", self.row_key_prefix, *(["FILTER", admitted] if admitted else [])]
         return ["FT.CREATE", name, "ON", kind, *chosen, "NOOFFSETS", "NOFREQS", "STOPWORDS", "0"]
 
     def create_index_commands(self, name: str) -> list[list[str]]:
@@ -127,9 +131,9 @@ class SearchStore(SearchLookups):
         record, constrained = self.record, {rule.paths for rule in rules}
         new = [index for index in search_fields_of(wanted) if index not in record.indexes]
         served = all(Index("order", index.paths) in wanted and index.paths not in constrained for index in new)
-        rebuilt_anyway = self.index_name(record) != record.search or not set(search_fields_of(record.indexes)) <= set(
-            wanted
-        )
+        rebuilt_anyway = self.index_name(record) != record.search_index_name or not set(
+            search_fields_of(record.indexes)
+        ) <= set(wanted)
         return new if served and not rebuilt_anyway else []
 
     def unindexable_field(self, text: bytes) -> Path | None:
@@ -152,14 +156,14 @@ class SearchStore(SearchLookups):
 
     def location(self, shard: Shard, key: str) -> str:
         """Return the Redis key of a row."""
-        return self.head + key + self.tail
+        return self.row_key_prefix + key + self.row_key_suffix
 
     def key_set_member(self, name: bytes) -> bytes | None:
         """Return a row's member in the sorted set of primary keys, from its Redis key, or None if that is no row's."""
         text = name.decode(errors="replace")
-        if not text.endswith(self.tail) or text.startswith(self.record.nested):
+        if not text.endswith(self.row_key_suffix) or text.startswith(self.record.nested_prefixes):
             return None
-        key = text.removeprefix(self.head).removesuffix(self.tail)
+        key = text.removeprefix(self.row_key_prefix).removesuffix(self.row_key_suffix)
         value = keys.value_of_row_key(self.key_kind, self.record.key_names, key)
         return None if value is None else f"{tokenizer(self.key_path)(value)}\0{key}".encode()
 
@@ -173,16 +177,16 @@ class SearchStore(SearchLookups):
 
     def read_row_command(self, shard: Shard, key: str) -> tuple[str, str, Any]:
         """Return the command that gives one row's document. `ROW` asks the script to put it together."""
-        name = self.head + key + self.tail
-        return ("ROW", name, shard.packed) if self.record.nested else ("JSON.GET", name, ".")
+        name = self.row_key_prefix + key + self.row_key_suffix
+        return ("ROW", name, shard.packed) if self.record.nested_prefixes else ("JSON.GET", name, ".")
 
     def exists_without_ttl(self, shard: Shard, row_keys: Collection[str]) -> list[tuple[str, ...]]:
         """Return expectations, each with a subject for every key, that show that rows exist and will not expire."""
         names = []
         for key in row_keys:
-            name = self.head + key + self.tail
+            name = self.row_key_prefix + key + self.row_key_suffix
             # A key inside another table's prefix is no row of this one, so one that never exists takes its place.
-            names.append(shard.prefix + "rlj:a" if name.startswith(self.record.nested) else name)
+            names.append(shard.prefix + "rlj:a" if name.startswith(self.record.nested_prefixes) else name)
         return [(self.row_type, "TYPE", *names), ("-1", "PTTL", *names)]
 
     def is_indexed(self, doc: Doc) -> bool:
@@ -196,17 +200,17 @@ class SearchStore(SearchLookups):
 
     def write_rows(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add the commands that store or delete these rows, and give Redis each deadline that it lacks."""
-        # `nested` has the prefixes of other tables inside this one's, and `persist` marks a write that clears the
-        # row's time to live.
+        # `nested_prefixes` has the prefixes of other tables inside this one's, and `clears_ttl` marks a write that
+        # clears the row's time to live.
         for key, old, new in changes:
-            name = self.head + key + self.tail
-            if name.startswith(self.record.nested):
+            name = self.row_key_prefix + key + self.row_key_suffix
+            if name.startswith(self.record.nested_prefixes):
                 raise StorageError(f"{self.name} cannot have the key {key!r}: {name} is inside another table's prefix.")
             if not new:
                 commands.add("DEL").append(name)
             else:
                 self._store_row(name, key, old, new, commands)
-                if new.deadline and not (new.persist or (old and old.deadline == new.deadline)):
+                if new.deadline and not (new.clears_ttl or (old and old.deadline == new.deadline)):
                     commands.add("PEXPIREAT", name).append(str(new.deadline))
 
     def _store_row(self, name: str, key: str, old: Doc | None, new: Doc, commands: Commands) -> None:
@@ -216,7 +220,7 @@ class SearchStore(SearchLookups):
         """
         if self._vectors:
             self._check_vectors(key, new)
-        if new.persist:  # a time to live outlasts a write, but not the key
+        if new.clears_ttl:  # a time to live outlasts a write, but not the key
             commands.add("DEL").append(name)
         commands.merged[("JSON.MSET",)].extend((name, b"$", new.text))
 

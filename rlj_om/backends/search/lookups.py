@@ -214,7 +214,7 @@ class SearchLookups(Store):
             command, listing = "FT.AGGREGATE", f"LOAD 1 @__key LIMIT 0 {FEW_CHILDREN + 1}"  # it stops at its limit
         else:
             return None
-        search, name = (command, self.record.search), stored_index_name(index)
+        search, name = (command, self.record.search_index_name), stored_index_name(index)
         options = tuple(map(str.encode, (*listing.split(), *SEARCH_OPTIONS)))
         by_tag = (*search, f"@{name}:{{$v}}", *options, b"PARAMS", b"2", b"v")
 

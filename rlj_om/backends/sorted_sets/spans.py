@@ -165,7 +165,7 @@ class SortedIndex:
         # A bound is in ZRANGEBYLEX's form, so it starts with "[" or "(".
         reached = bound[1:].split(SEPARATOR, fixed)[-1]
         if reached.startswith(token):  # rows with those very values are left
-            return order.total
+            return order.is_total
         return (reached < token) == order.reverse
 
     def passed(self, fixed: int, order: "IndexOrder", values: Sequence[Any], rest: list[Part]) -> bool:
@@ -174,7 +174,7 @@ class SortedIndex:
         `rest` is what a script has left of the lookup that `in_order` or `merged` gave.
         """
         part = rest[0]
-        token = self.token(fixed, values[: order.depth - fixed])
+        token = self.token(fixed, values[: order.agreeing_fields - fixed])
         return bool(part.get("fixed")) and self.is_beyond(fixed, order, part["start"], token)
 
     def without_later_ties(
@@ -183,7 +183,7 @@ class SortedIndex:
         """Return the rest of an ordered read, less the rows that tie with `values` but come after the key in those."""
         # `values` has `count` values of the index's fields, and may end with a primary key. The script has moved the
         # part's `start` up to the place that it has reached.
-        part, count = rest[0], order.depth - fixed
+        part, count = rest[0], order.agreeing_fields - fixed
         if not part.get("fixed") or len(values) == count:
             return rest
         *head, reached = part["start"][1:].split(SEPARATOR, fixed)
@@ -238,9 +238,9 @@ class SortedIndex:
 
     def window(self, order: "IndexOrder") -> Callable[[Spans, int, int], list[Part]]:
         """Return a function that makes the lookup for `take` rows of each span, after the first `skip`."""
-        part: Part = {"op": "window", "index": self.name, "reverse": order.reverse, "mirror": order.mirror}
-        if not order.total:
-            part["depth"] = self.tie_depth(order.depth)
+        part: Part = {"op": "window", "index": self.name, "reverse": order.reverse, "mirror": order.reverses_ties}
+        if not order.is_total:
+            part["depth"] = self.tie_depth(order.agreeing_fields)
         for foreign_rows in self.store.foreign_rows():
             part["foreign_rows"] = foreign_rows
 
@@ -255,9 +255,9 @@ class IndexOrder(NamedTuple):
     """How the order of an index relates to that of a query."""
 
     reverse: bool  # it is read backwards
-    depth: int  # the two then agree in this many of the index's fields
-    total: bool  # rows that tie in those need no order
-    mirror: bool = False  # the index sorts such rows just the other way round
+    agreeing_fields: int  # the two then agree in this many of the index's fields
+    is_total: bool  # rows that tie in those need no order
+    reverses_ties: bool = False  # the index sorts such rows just the other way round
     keys_descend: bool | None = None  # None unless the query sorts such rows next by whole-number primary keys
 
 

@@ -24,6 +24,7 @@ def parser(name: str, conventions: Conventions) -> Callable[[str], str]:
     given = conventions.options.bytes
 
     def parse(text: str) -> str:
+        """Return a cell as base64, converting it if it is hex. Raise ValueError if it could be either."""
         digits = _HEX.fullmatch(text)
         if not text or text.startswith(_MARK):
             return text.removeprefix(_MARK)

@@ -30,6 +30,7 @@ def parser(kind: kinds.Kind, name: str, conventions: Conventions) -> Callable[[s
     """Return a function that turns a number's text into ISO 8601, and refuses one whose unit is not clear."""
 
     def parse(text: str) -> str:
+        """Turn a number of time units into ISO 8601. With no unit given, it must plainly be seconds."""
         unit = conventions.options.time_unit
         if not NUMBER.fullmatch(text):
             raise ValueError(f"{text} is out of range.")

@@ -72,7 +72,7 @@ def dump(
             else:  # it is empty, and can be named to `restore` like any other
                 unused[table.prefix] = replace(set_up.new_record(table, "buckets"), secret="")
         for store in found:
-            if store.record.feed and not store.record.converting_to:
+            if store.record.feed_lifetime_ms and not store.record.converting_to:
                 for shard in store.shards:  # expired rows are not dumped, so the feed must have their deletes
                     yield from unless_refused(sweep_shard(catalog, shard, batches=sys.maxsize))
         output.begin([*found.values(), *unused.values()])
@@ -85,7 +85,9 @@ def dump(
 
 def last_key(store: Store) -> Op[int]:
     """Return the highest automatic key that the table has given out."""
-    [last] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, "sequence")])
+    [last] = yield from run_commands(
+        store.server, store.home_prefix, [("HGET", store.home_prefix + keys.META, "sequence")]
+    )
     return int(last or 0)
 
 
@@ -98,11 +100,13 @@ def _record_for_dump(table: Table, record: TableRecord) -> TableRecord:
         job = "rewrite" if record.rewriting_call_id else "migrate"
         raise SchemaError(f"{table.name} is half changed. Wait for rlj_om.{job}(), or run it again if it was stopped.")
     fields = tuple(
-        replace(field, sparse=field.may_lack, is_being_filled=False)
+        replace(field, missing_from_some_rows=field.may_lack, is_being_filled=False)
         for field in SchemaComparison(table, record).recorded
     )
     record = replace(record, secret="")  # a restored table gets a new key, so a backup need not hold the live one
-    return replace(record, model=table.name, fields=fields, unverified=record.unverified or not record.fields)
+    return replace(
+        record, model=table.name, fields=fields, has_unverified_fields=record.has_unverified_fields or not record.fields
+    )
 
 
 class _SnapshotDump:
@@ -134,7 +138,7 @@ class _SnapshotDump:
         yield from self._receive_changes_and_write()  # the first answers fix the snapshot's instant
         self.snapshot.positions.update(log_positions)  # go back to the instant at which any feeds were read
         for store in self.stores:
-            self.began = self.began or (yield from read_server_time(store.server, store.home))
+            self.began = self.began or (yield from read_server_time(store.server, store.home_prefix))
             self.counter = ProgressCounter(self.progress, f"Dumping {store.name}")
             yield from scan_rows(store, self._hold_page, timed=True)
         yield from self._request_changes(self.snapshot.slots)

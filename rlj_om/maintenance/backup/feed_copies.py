@@ -49,7 +49,7 @@ def read_states(stores: Sequence[Store]) -> Op[tuple[dict[Store, FeedState], dic
     """
     states, positions = {}, {}
     asked: dict[int, list[tuple[Store, int, Shard]]] = {}
-    for store in (store for store in stores if store.record.feed):
+    for store in (store for store in stores if store.record.feed_lifetime_ms):
         unread = [cursors.START] * len(store.feed_shards)
         states[store] = FeedState(list(unread), list(unread))
         for stream, place in enumerate(store.feed_shards):
@@ -63,7 +63,7 @@ def read_states(stores: Sequence[Store]) -> Op[tuple[dict[Store, FeedState], dic
         consumed = [store for store in states if store.home_shard.slot == slot]
         logged, first = shards.get(slot, []), homes.get(slot) or shards[slot][0]
         commands = [expect_current_record(first), *(("HGET", shard.prefix + META, "log") for shard in logged)]
-        commands += [("HGETALL", store.home + CONSUMERS) for store in consumed]
+        commands += [("HGETALL", store.home_prefix + CONSUMERS) for store in consumed]
         for _, _, place in asked.get(slot, ()):
             commands.append(("HGET", place.prefix + META, FEED_TRIMMED))
             commands.append(("XREVRANGE", place.prefix + FEED, "+", "-", "COUNT", 1))

@@ -69,7 +69,7 @@ class FeedFiller:
             yield place, commands
         commands = Commands()
         for name, cursor in consumers.items():
-            commands.add("HSET", store.home + CONSUMERS).extend((POSITION_OF + name, cursor))
+            commands.add("HSET", store.home_prefix + CONSUMERS).extend((POSITION_OF + name, cursor))
         yield store.home_shard, commands
         yield from self._deletes_of_expired_rows()
 

@@ -87,7 +87,7 @@ class Restore:
             yield from unless_refused(self.sent.finish())
         tables = {item.number: item.table for item in self.dumped}
         for number, store in self.stores.items():
-            self.catalog.forget(store.home)
+            self.catalog.forget(store.home_prefix)
             latest = yield from self.catalog.load(store.record.prefix)
             # The same `table_id` shows that it is still the table that this restore created.
             if latest and latest.record.closed_for and latest.record.table_id == store.record.table_id:
@@ -161,7 +161,8 @@ class Restore:
         yield from self._keep_or_refuse_existing(item, old)
         wanted = old.record.backend if old and catalog.backend() == "auto" else catalog.backend()
         record = set_up.new_record(table, (yield from set_up.choose_backend(catalog.server, table, wanted)))
-        if item.record.unverified:  # only what was indexed is known to have its type, so `migrate` adds the rest
+        # Only what was indexed is known to have its type, so `migrate` adds the rest.
+        if item.record.has_unverified_fields:
             known = {path for index in item.record.indexes for path in index.paths}
             indexes = tuple(index for index in record.indexes if known.issuperset(index.paths))
             record = replace(record, indexes=indexes, rules=tuple(r for r in record.rules if known.issuperset(r.paths)))
@@ -181,11 +182,11 @@ class Restore:
             closed_for="restore",
             unproven_rules=record.rules,
             children=tuple(dict.fromkeys((*(old.record.children if old else ()), *children))),
-            unverified=item.record.unverified,
+            has_unverified_fields=item.record.has_unverified_fields,
             rewrites=item.record.rewrites,
             retired_names=item.record.retired_names,
-            feed=max(item.record.feed, table.feed),
-            row_pass_id=set_up.new_version() if item.record.unverified else 0,
+            feed_lifetime_ms=max(item.record.feed_lifetime_ms, table.feed),
+            row_pass_id=set_up.new_version() if item.record.has_unverified_fields else 0,
         )
 
     def _keep_or_refuse_existing(self, item: DumpedTable, old: Store | None) -> Op[None]:
@@ -211,13 +212,13 @@ class Restore:
             return False  # it has been migrated since
         filler, deadlines = _TableFiller(item, store, None), []
         for texts in (texts for number, texts in self.pages() if number == item.number):
-            now = yield from read_server_time(store.server, store.home)
+            now = yield from read_server_time(store.server, store.home_prefix)
             for shard, rows in filler.rows(texts, now).items():
                 stored = yield from fetch_rows(shard, [key for key, _ in rows])
                 if any(key not in stored or stored[key].data != doc.data for key, doc in rows):
                     return False
                 deadlines += [doc.deadline for _, doc in rows]
-        now = yield from read_server_time(store.server, store.home)
+        now = yield from read_server_time(store.server, store.home_prefix)
         return (yield from count_rows(store)) == sum(not deadline or deadline > now for deadline in deadlines)
 
     def _with_older_rules(self, item: DumpedTable, record: TableRecord) -> TableRecord:
@@ -264,9 +265,9 @@ class Restore:
                     raise _table_has_rows_error(table)
         yield from restore_marks.put(store, item.mark)
         if sequence:
-            note = ("HSET", store.home + keys.META, "sequence", sequence)
-            yield from run_commands(store.server, store.home, [note], write=True)
-        yield from search_index.create(store, store.record.search)
+            note = ("HSET", store.home_prefix + keys.META, "sequence", sequence)
+            yield from run_commands(store.server, store.home_prefix, [note], write=True)
+        yield from search_index.create(store, store.record.search_index_name)
         for reference in table.references:
             if reference.parent.prefix not in self.prefixes:
                 yield from catalog.register_child(reference.parent, table)
@@ -291,7 +292,7 @@ class Restore:
                 yield from self._send_in_order(feeds[number].batches(texts))
             elif filler := fillers.get(number):
                 if any(document.EXPIRES_MARK in text for text in texts):
-                    now = yield from read_server_time(server, filler.store.home)
+                    now = yield from read_server_time(server, filler.store.home_prefix)
                 yield from self._send(filler.batches(texts, now))
         for feed in feeds.values():
             yield from self._send_in_order(feed.last_batches())

@@ -18,8 +18,8 @@ _ORIGIN = "restored"  # has the same mark, and stays after the restore has ended
 
 def put(store: Store, mark: str) -> Op[None]:
     """Mark the table as being restored from the dump that `mark` names."""
-    marking = ("HSET", store.home + keys.META, _FIELD, mark, _ORIGIN, mark)
-    yield from run_commands(store.server, store.home, [marking], write=True)
+    marking = ("HSET", store.home_prefix + keys.META, _FIELD, mark, _ORIGIN, mark)
+    yield from run_commands(store.server, store.home_prefix, [marking], write=True)
 
 
 def is_restored(store: Store, mark: str) -> Op[bool]:
@@ -36,7 +36,7 @@ def _has_mark(store: Store, field: str, mark: str) -> Op[bool]:
     """Return whether the table is open, and has the mark in this field of its metadata hash."""
     if store.record.closed_for:
         return False
-    [found] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, field)])
+    [found] = yield from run_commands(store.server, store.home_prefix, [("HGET", store.home_prefix + keys.META, field)])
     return bool(found == mark.encode())
 
 

@@ -164,7 +164,7 @@ class _TableCheck:
     def run(self) -> Op[list[Problem]]:
         """Scan the rows and then the indexes, and return the problems that a second look confirms."""
         store, record = self.store, self.store.record
-        self.began = yield from read_server_time(store.server, store.home)
+        self.began = yield from read_server_time(store.server, store.home_prefix)
         if self.repair:
             for shard in store.shards:
                 yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
@@ -202,7 +202,7 @@ class _TableCheck:
                 continue
             self.catalog.forget(rule.parent)
             while (parent := (yield from self.catalog.load(rule.parent))) and prefix not in parent.record.children:
-                self._report("*", "index", f"{parent.home}{keys.META} does not list it as a child", self.repair)
+                self._report("*", "index", f"{parent.home_prefix}{keys.META} does not list it as a child", self.repair)
                 if not self.repair:
                     break
                 yield from self.catalog.change_record(parent, children=(*parent.record.children, prefix))
@@ -425,7 +425,7 @@ class _TableCheck:
         if not store.all_rows_index:
             return None
         info = yield from search_index.index_info(store.server, store.all_rows_index)
-        [position] = yield from run_on_shard(store.shards[0], [("HGET", store.home + keys.META, "log")])
+        [position] = yield from run_on_shard(store.shards[0], [("HGET", store.home_prefix + keys.META, "log")])
         if not info:
             return None
         return _SearchState(int(info[b"num_docs"]), int(info[b"max_doc_id"]), int(info[b"indexing"]), position)
@@ -460,7 +460,7 @@ class _TableCheck:
             if count == after.rows:
                 return
             fault = f"has {after.rows:,} rows, but there are {count:,}"
-        self._report("*", "index", f"the RediSearch index {store.record.search} {fault}", self.repair)
+        self._report("*", "index", f"the RediSearch index {store.record.search_index_name} {fault}", self.repair)
         if self.repair:
-            yield from search_index.drop(store.server, store.record.search)
-            yield from search_index.create(store, store.record.search)
+            yield from search_index.drop(store.server, store.record.search_index_name)
+            yield from search_index.create(store, store.record.search_index_name)

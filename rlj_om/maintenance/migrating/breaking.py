@@ -68,7 +68,7 @@ def breaking_changes(differences: Differences, derived: Collection[Names]) -> li
             ):
                 changes.append(f"they cannot write without {field}, whose index does not know its default")
     for stored in indexed_if_derived(differences):
-        if stored.derived or stored.names in derived:
+        if stored.made_by_validators or stored.names in derived:
             changes.append(f"they cannot write without {stored}, which is indexed and made by a validator")
     return changes
 

@@ -69,14 +69,16 @@ def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
 
 def _with_domain(field: DeclaredField, stored: StoredField) -> StoredField:
     """Return the stored field with the model's allowed values. Values thereby taken out of use may not come back."""
-    # `lost_values(a, b)` lists what the domain `a` allows and `b` does not. A `restricted` field can be widened only
-    # by a migration. With `replaces_none`, a stored None is read as the model's default.
+    # `lost_values(a, b)` lists what the domain `a` allows and `b` does not. A field that a migration narrowed can be
+    # widened only by a migration. With `replaces_none`, a stored None is read as the model's default.
     old, new = stored.domain or field.domain, field.domain
     if domains.lost_values(old, new):
         replaces_none = (stored.replaces_none or old.nullable) and not (new.nullable or field.required)
-        return replace(stored, domain=new, restricted=True, replaces_none=replaces_none)
+        return replace(stored, domain=new, was_narrowed_by_migration=True, replaces_none=replaces_none)
     if domains.lost_values(new, old) or (stored.replaces_none and new.nullable):
-        return replace(stored, domain=new, restricted=False, replaces_none=stored.replaces_none and not new.nullable)
+        return replace(
+            stored, domain=new, was_narrowed_by_migration=False, replaces_none=stored.replaces_none and not new.nullable
+        )
     return replace(stored, domain=new)
 
 
@@ -148,7 +150,7 @@ class Differences:
 
         That waits until no older program can leave a value out. A feed's old entries rely on the old defaults for good.
         """
-        pairs = self.comparison.field_pairs if self.drop and not self.record.feed else []
+        pairs = self.comparison.field_pairs if self.drop and not self.record.feed_lifetime_ms else []
         return [field for field, stored in pairs if replaced_inner_defaults(field, stored)]
 
     @cached_property
@@ -234,14 +236,20 @@ class Differences:
         for field in comparison.fields:
             path = field.names
             if field in removed:
-                field = replace(field, required="", sparse=True)
+                field = replace(field, required="", missing_from_some_rows=True)
             if path in narrowed:
                 field = replace(_with_domain(narrowed[path], field), is_being_checked=True)
             new_paths[path] = (*new_paths[path[:-1]], new_names.get(path, path[-1]))
             field = replace(field, names=new_paths[path], changing_to_type=new_types.get(path, ""))
-            field = replace(field, sparse=field.may_lack and path not in filled, is_being_filled=path in filled)
+            field = replace(
+                field, missing_from_some_rows=field.may_lack and path not in filled, is_being_filled=path in filled
+            )
             if path in new_names:
-                field = replace(field, was=(*without(field.was, [new_names[path]]), path[-1]), rename_stage="copying")
+                field = replace(
+                    field,
+                    earlier_names=(*without(field.earlier_names, [new_names[path]]), path[-1]),
+                    rename_stage="copying",
+                )
             fields.append(field)
         return tuple(fields)
 
@@ -279,7 +287,9 @@ class Differences:
             declared = self.comparison.declared.get(field.names)
             if declared and declared in self.with_new_inner_defaults:
                 changes["inner_defaults"] = declared.inner_defaults
-            fields.append(replace(field, derived=field.derived or field.names in derived, **changes))
+            fields.append(
+                replace(field, made_by_validators=field.made_by_validators or field.names in derived, **changes)
+            )
         return tuple(fields)
 
     def final_fields(self, types: bool = True) -> Fields:
@@ -303,7 +313,7 @@ class Differences:
                     stored = _with_domain(field, stored)
                 stored = as_used_by(field, stored)
             elif self.drop and stored in self.comparison.required_but_lacked:
-                stored = replace(stored, required="", sparse=True, is_removed=True)
+                stored = replace(stored, required="", missing_from_some_rows=True, is_removed=True)
             elif stored in self.newly_removed:
                 stored = replace(stored, is_removed=True)
             fields.append(stored)
@@ -347,9 +357,9 @@ class Differences:
         steps = [f"raise the table to format {FORMAT}"] if self.raises_format else []
         steps += [f"change {field} from {stored.type} to {field.type}" for field, stored in comparison.retyped]
         steps += [f"move {stored} to {field}" for field, stored in comparison.renamed]
-        steps += [f"move {stored.was[-1]} to {stored}" for stored in comparison.fields if stored.rename_stage]
+        steps += [f"move {stored.earlier_names[-1]} to {stored}" for stored in comparison.fields if stored.rename_stage]
         steps += [f"give the older rows their {field}" for field, _ in self.unfilled if record.fields]
-        is_unknown = record.unverified or any(stored.domain is None for _, stored in comparison.narrowed)
+        is_unknown = record.has_unverified_fields or any(stored.domain is None for _, stored in comparison.narrowed)
         steps += ["compare the rows with the model"] if is_unknown else []
         steps += [
             f"check that each {field} is one that the model allows" for field, s in comparison.narrowed if s.domain

@@ -112,6 +112,7 @@ def _refuse_narrowing(store: Store, differences: Differences) -> Op[None]:
     narrowed = [(f, stored) for f, stored in differences.converted if not widens(stored.type, f.type)]
 
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        """Raise SchemaError if one of these rows has a value in a field whose type would be narrowed."""
         for field, stored in narrowed:
             found = (holder for doc in rows.values() for holder in objects_at(doc.data, stored.names[:-1]))
             # A row that lacks the field is read as having its default.
@@ -246,7 +247,11 @@ class Migration:
             "indexes_being_built": (*record.indexes_being_built, *self.store.indexes("bucket")),
         }
         if not record.fields:  # format 1 lists none, so a pass over the rows must confirm the model's
-            return (yield from self.change(breaks_reads=False, **raised, unverified=True, row_pass_id=new_version()))
+            return (
+                yield from self.change(
+                    breaks_reads=False, **raised, has_unverified_fields=True, row_pass_id=new_version()
+                )
+            )
         if not record.rewriting_call_id:
             yield from self.dry_run_rows()
         return (yield from self.change(breaks_reads=False, **raised))
@@ -261,11 +266,11 @@ class Migration:
         """Start or stop the table's feed, or change how long it keeps a change."""
         record = self.store.record
         lifetime = feeds.wanted_lifetime(self.table, record, self.drop and self.call == "migrate")
-        if lifetime == record.feed:
+        if lifetime == record.feed_lifetime_ms:
             return False
         if self.table.feed:
             self.store.require_exclusive(self.table, "Meta.feed")
-        changed = yield from self.catalog.change_record(self.store, feed=lifetime)
+        changed = yield from self.catalog.change_record(self.store, feed_lifetime_ms=lifetime)
         if changed and not lifetime:
             yield from feeds.remove(changed)
         elif changed:
@@ -318,7 +323,8 @@ class Migration:
         # Before a change of type or a check of narrower values starts, the rows are tried without writing.
         is_converting = not all(stored.changing_to_type for _, stored in differences.converted)
         is_narrowing = (
-            not all(stored.is_being_checked for _, stored in differences.comparison.narrowed) and not record.unverified
+            not all(stored.is_being_checked for _, stored in differences.comparison.narrowed)
+            and not record.has_unverified_fields
         )
         if is_converting or is_narrowing:
             yield from self.dry_run_rows()
@@ -361,7 +367,7 @@ class Migration:
         self.has_passed_over_rows = True
         return (
             yield from self.change(
-                fields=self.differences.fields_after_pass(self.derived), row_pass_id=0, unverified=False
+                fields=self.differences.fields_after_pass(self.derived), row_pass_id=0, has_unverified_fields=False
             )
         )
 
@@ -458,10 +464,13 @@ class Migration:
         if name:
             if (yield from search_index.create(store, name)):  # one such row would make every query fail
                 yield from search_index.refuse_dropped_rows(store)
-            old_searches = (*without(record.unused_search_indexes, [name]), record.search)
+            old_searches = (*without(record.unused_search_indexes, [name]), record.search_index_name)
             return (
                 yield from self.change(
-                    breaks_reads=True, search=name, unused_search_indexes=old_searches, indexes_being_built=()
+                    breaks_reads=True,
+                    search_index_name=name,
+                    unused_search_indexes=old_searches,
+                    indexes_being_built=(),
                 )
             )
         if record.indexes_being_built:
@@ -472,7 +481,7 @@ class Migration:
         """Drop the RediSearch indexes that have been replaced. A refusal is kept, to be raised at the end."""
         store, record = self.store, self.store.record
         try:
-            for name in without(record.unused_search_indexes, [record.search]):
+            for name in without(record.unused_search_indexes, [record.search_index_name]):
                 yield from search_index.drop(store.server, name)
         except search_index.MayNotDrop as refusal:  # an index that is not used does no harm to the other steps
             self.refusal = refusal

@@ -24,6 +24,7 @@ def _held_by_no_row(store: Store, fields: Sequence[StoredField]) -> Op[list[Stor
     unseen = [field for field in fields if not (field.rename_stage or field.changing_to_type)]
 
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        """Strike from `unseen` each field that one of these rows holds, and end the walk once none is left."""
         for field in list(unseen):
             if any(
                 field.names[-1] in holder for doc in rows.values() for holder in objects_at(doc.data, field.names[:-1])

@@ -65,10 +65,11 @@ class _Rewrite(Migration):
         super().__init__(catalog, table, drop, progress)
         self.function = function
         self.name = name or default_name(function)
+        # Without a given name, a rewrite is known by its function and by the values that the function uses.
         inputs = "" if name else inputs_digest(function)
         self.name_with_inputs = f"{self.name}~{inputs}" if inputs else ""
         self.defined_as = "" if name else function_name(function)
-        self.number = new_version()  # of this call
+        self.number = new_version()  # this call's id in the record
         self.begun = False
         self.rewritten = False
 
@@ -167,7 +168,9 @@ class _Rewrite(Migration):
         )
         # The ids of the call and of the pass that are under way become 0, which means none.
         done: dict[str, Any] = {"rewrites": names, "rewritten_by": self.name, "rewriting_call_id": 0, "row_pass_id": 0}
-        return (yield from self.change(fields=differences.fields_after_pass(set()), unverified=False, **done))
+        return (
+            yield from self.change(fields=differences.fields_after_pass(set()), has_unverified_fields=False, **done)
+        )
 
     def dry_run_rows(self) -> Op[None]:
         """Do nothing, since the rows are not expected to fit the model before the function has seen them."""

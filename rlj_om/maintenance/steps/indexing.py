@@ -169,6 +169,6 @@ def index_foreign_rows(
                     yield from index_page(shard, {key: rows[key]})
 
     if (yield from search_index.count_foreign_rows(store)) is None:
-        yield from search_index.create(store, store.record.search)
+        yield from search_index.create(store, store.record.search_index_name)
     if (yield from search_index.count_foreign_rows(store)):
         yield from scan_rows(store, index_page)

@@ -1,7 +1,7 @@
 """Makes new documents for stored rows: as their model reads them, or as a function of the user's returns them.
 
 `with_carried_over` gives a new document the old one's deadlines and, with `unknown`, the members that the model has no
-field for. A codec is `embedding` if its model has embedded models, and `own` has the names that it stores.
+field for. A codec's `own` has the names that it stores.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -72,7 +72,7 @@ class RowUpgrader:
             stored.changing_to_type for stored in comparison.fields
         )
         # A row that 0.1.0 could not read must not stand in the way of raising the format.
-        self._skips_unreadable_rows = comparison.record.unverified and not any(
+        self._skips_unreadable_rows = comparison.record.has_unverified_fields and not any(
             f.changing_to_type or f.rename_stage for f in comparison.fields
         )
 
@@ -145,7 +145,7 @@ class RowRewriter(RowUpgrader):
             if self.store.key_of(new.data) != key or self.store.shard_of(new.data) is not old_shard:
                 raise self._refusal(key, "has another primary key or partition. Save a new row, and delete this one")
             # Keep the result's members that the model has no field for. Embedded models may have some too.
-            if self.codec.embedding or not result.data.keys() <= self.codec.own:
+            if self.codec.fields_with_models or not result.data.keys() <= self.codec.own:
                 new = self.codec.with_unknown(new, document.document_in_form(result.data, self.form))
             new_documents[key] = with_carried_over(self.codec, new, old, unknown=False)
         return new_documents
@@ -163,7 +163,7 @@ class RowRewriter(RowUpgrader):
             raise
         if not isinstance(result, Mapping):
             raise QueryError(f"The function given to rewrite() must return a dict, not {type(result).__name__}.")
-        values = as_data(dict(result)) if self.codec.embedding else dict(result)
+        values = as_data(dict(result)) if self.codec.fields_with_models else dict(result)
         try:
             text = document.dumps(values)
         except (TypeError, ValueError):

@@ -149,9 +149,8 @@ def transform_rows(
     """Transform each row once for this job, as it is at that moment, beside live writers."""
     related = yield from catalog.with_parents(store)
     yield from _queue_unlisted_rows(store)
-    for shards in shards_by_slot(
-        [store]
-    ).values():  # a row can move between a slot's partitions, so they are walked as one
+    # A row can move between a slot's partitions, so they are walked as one.
+    for shards in shards_by_slot([store]).values():
         walk = ResumableWalk(
             [(shard, name) for shard in shards for name in (primary_key_set(store), _QUEUE)], "transformed", job
         )

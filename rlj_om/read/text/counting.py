@@ -39,11 +39,14 @@ def count_in_index(catalog: Catalog, spec: Spec, params: Params) -> Op[int | Non
     every_word = replace(search, alternatives=(Alternative(phrases),))
 
     def attempt() -> Op[int | None]:
+        """Count the matches in each shard's postings, unless some row may be missing from them, changed or expired."""
         store = yield from catalog.bind(spec.root.table)
         index = text_index(store, full_text.columns_of(test))
         if not (index and store.reads_as_indexed(spec.root.table)):
             return None
         snapshot, total = Snapshot(catalog.server, shards_by_slot([store])), 0
+        # A count of the whole index is asked for only as proof. The server gives that `summary` only if the index lists
+        # exactly the table's rows, and names as `unconfirmed` those that may have expired.
         whole_index = {"index": index.name, "spans": [["", "\x7f"]]}  # every member starts with a digit
         for postings in (yield from read_postings(snapshot, store.shards, index, every_word, whole_index)):
             if postings.summary is None or snapshot.changed.get(postings.shard):

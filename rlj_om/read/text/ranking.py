@@ -58,7 +58,10 @@ def _relevances(spec: Spec) -> list[_Relevance]:
     keeps_rows = not (spec.grouped or spec.distinct or spec.nearest)
     first_key = spec.order[0] if spec.order and keeps_rows else None
     is_alone = not (spec.joins or spec.includes)
-    return [_Relevance(term, first_key == SortKey(term, True), is_alone) for term in full_text.relevances_in(spec)]
+    return [
+        _Relevance(term, first_key == SortKey(term, descending=True), is_alone)
+        for term in full_text.relevances_in(spec)
+    ]
 
 
 def _own_writes(snapshot: Snapshot, store: Store, columns: Sequence[Column], search: TextSearch) -> list[Totals]:
@@ -83,7 +86,7 @@ def _with_ranking(
     can_bound_scores = relevance.orders_results and search.needs_a_word and not index.has_other_fields
     best = (wanted or 0) if can_bound_scores else 0
     # The usual lookup fetches the matches of a join with its rows, and is the one that a transaction watches.
-    few = min(best, _FEW_ROWS) if relevance.reads_one_table and not snapshot.watched else 0
+    few = min(best, _FEW_ROWS) if relevance.reads_one_table and not snapshot.is_in_transaction else 0
     shards = yield from read_postings(snapshot, store.shards, index, search, None, few)
     # Only a program that searches is to spend time on loading NumPy.
     from rlj_om.read.text.candidates import ranked_search
@@ -137,7 +140,7 @@ def _noting_scores(test: Test, root: ReadStep, execution: Execution, take: RowCo
     search, snapshot = execution.params[full_text.parameter_of(test)], execution.snapshot
     search.known_scores.clear()  # of an earlier plan that gave way
     scores = search.candidates.exact_scores()
-    if not scores or snapshot.watched or not root.store.reads_as_indexed(root.source.table):
+    if not scores or snapshot.is_in_transaction or not root.store.reads_as_indexed(root.source.table):
         return take
 
     def note_and_take(rows: list[Any], is_last: bool) -> Op[None]:
@@ -169,7 +172,7 @@ def read_best_first(
         yield from execution.lookups.read(root, lookups, old_versions, take_batch, seen_keys)
         if batch.best_left is None:
             return
-        held = execution.held.get(sort, ())
+        held = execution.state_by_step.get(sort, ())
         if search.known_scores and batch is candidates.first and len(held) >= needed:  # each scores just its bound
             return
         least_bound = _score_to_beat(test, search, held, needed) / _ROUNDING

@@ -50,10 +50,10 @@ class Codec:
 
     A document's form is `exact`, or `shared` with redis-om. That one rounds some values, and keeps exact copies.
     The codec is `open` if its model allows extra members. `own` names the members that the model accounts for,
-    and `embedding` the fields that can hold embedded models.
+    and `fields_with_models` the fields that can hold embedded models.
     """
 
-    adapts = False  # a model reads other names or values than its rows hold
+    adapts_rows = False  # a model reads other names or values than its rows hold
     guards_writes = False  # the model allows rows that its table does not, so `refuse_unaccepted` must see each
 
     def __init__(self, model: type[BaseModel], key: Key, types: dict[str, FieldType]) -> None:
@@ -62,8 +62,8 @@ class Codec:
         self.types = types
         self.names = {*types, *model.model_computed_fields}
         self.own = {*self.names, "pk", document.OURS, document.EXPIRES}  # all else is a newer model's
-        self.open = model.model_config.get("extra") == "allow"
-        self.embedding = [name for name, declared in types.items() if outermost_models(declared)]
+        self.allows_extra_fields = model.model_config.get("extra") == "allow"
+        self.fields_with_models = [name for name, declared in types.items() if outermost_models(declared)]
         self._excluded = {name for name, info in model.model_fields.items() if not is_stored(info)}
         self._reading_relations: set[str] = set()  # computed fields that read a relation, and so are not stored
         self._may_be_rounded = [
@@ -92,7 +92,9 @@ class Codec:
     @cached_property
     def only_converts_types(self) -> bool:
         """Whether a model is no more than its stored fields, which reading only gives their plain types."""
-        return not (self.open or self._excluded) and core_schemas.only_converts_types(self.model, self.key.names)
+        return not (self.allows_extra_fields or self._excluded) and core_schemas.only_converts_types(
+            self.model, self.key.names
+        )
 
     def stored_names(self, name: str) -> Sequence[str]:
         """Return the members that a field is written to."""
@@ -129,7 +131,7 @@ class Codec:
             models: list[Any] = self._parsers[form](b"[%b]" % exact)
         except pydantic.ValidationError as error:
             raise _unreadable_document(page, error) from None
-        if self.open:
+        if self.allows_extra_fields:
             for model in models:
                 extra = model.__pydantic_extra__
                 for name in list(extra):
@@ -209,7 +211,7 @@ class Codec:
         """Return the attribute values that are stored."""
         state = model.__dict__
         values = state if len(state) == len(self.types) else {n: state[n] for n in self.types if n in state}
-        return {**values, **model.__pydantic_extra__} if self.open else values
+        return {**values, **model.__pydantic_extra__} if self.allows_extra_fields else values
 
     def check(self, values: list[Data]) -> list[Any]:
         """Validate attribute values, and return new models of them. Assigning to an attribute validates nothing."""
@@ -245,18 +247,19 @@ class Codec:
         except Exception:  # the users' validators and serializers may raise anything
             return [self._encode_one_slowly(model, form) for model in models]
         is_shallow = len(page) <= 2 * MAX_NESTING or page.count(b"[") + page.count(b"{") - len(docs) < MAX_NESTING
-        if is_shallow and not self.open and [*map(vars, models)] == [*map(vars, copies)]:
+        if is_shallow and not self.allows_extra_fields and [*map(vars, models)] == [*map(vars, copies)]:
             return docs
         for number, model in enumerate(models):
             copy, text = copies[number], docs[number].text
-            may_differ = model.__dict__ != copy.__dict__ or self.open  # extra members are not in `__dict__`
+            # Extra members are not in `__dict__`.
+            may_differ = model.__dict__ != copy.__dict__ or self.allows_extra_fields
             if (may_differ and not reasons.same(model, copy)) or (len(text) > 2 * MAX_NESTING and _too_deep(text)):
                 docs[number] = self._encode_one_slowly(model, form)
         return docs
 
     def exact_documents(self, read: Sequence[Any]) -> list[bytes]:
         """Return the exact documents of models that are as they were read. Prove them only if user code had a part."""
-        if self.open or not self.simple_fields >= self.names:
+        if self.allows_extra_fields or not self.simple_fields >= self.names:
             return [doc.text for doc in self.encode(read, "exact")]
         return list(map(dumps, self._dump(read, warnings=False)))
 
@@ -266,7 +269,7 @@ class Codec:
         for data in dumped:
             if form == "exact":
                 stored = data
-            elif self.open:
+            elif self.allows_extra_fields:
                 stored = document.shared_form(data, list(data), self._untyped | (data.keys() - self.types.keys()))
             else:
                 stored = document.shared_form(data, self._may_be_rounded, self._untyped)

@@ -21,11 +21,14 @@ def with_unknown(codec: Codec, new: Doc, old: Doc) -> Doc:
 
     A member is left out if it would change what the model reads, as an old name that a validator looks for would.
     """
-    if not codec.embedding and old.data.keys() <= codec.own:
+    if not codec.fields_with_models and old.data.keys() <= codec.own:
         return new
-    unknown = [found for name in codec.embedding for found in _unknown_within(old.data.get(name), codec.types[name])]
+    unknown = [
+        found for name in codec.fields_with_models for found in _unknown_within(old.data.get(name), codec.types[name])
+    ]
     may_be_read = bool(unknown)
-    if not (codec.open or old.data.keys() <= codec.own):  # a model that allows extra members holds them already
+    # A model that allows extra members holds them already.
+    if not (codec.allows_extra_fields or old.data.keys() <= codec.own):
         unknown += [(None, name) for name in old.data if name not in codec.own]
         may_be_read = may_be_read or core_schemas.validates_raw_input(codec.model)
     if not unknown:
@@ -45,7 +48,7 @@ def _merged(codec: Codec, new: Doc, old: Doc, kept: set[Member]) -> Doc:
     merged, stored = document.loads(new.text), document.loads(old.text)
     merged |= {name: value for name, value in stored.items() if (None, name.rstrip(document.COPY)) in kept}
     exact = document.exact_values(new.text)
-    for name in codec.embedding:
+    for name in codec.fields_with_models:
         declared = codec.types[name]
         if kept.isdisjoint(_unknown_within(old.data.get(name), declared)):
             continue

@@ -39,11 +39,11 @@ def _edit_for(field: DeclaredField, stored: StoredField, filling: bool, may_lack
     """Work out how one stored field is edited for the model. `may_lack` is whether rows may be without it."""
     model_name, stored_name = field.names[-1], stored.names[-1]
     sources: Names
-    # During a renaming, `was[-1]` is the old name.
+    # During a renaming, the last of `earlier_names` is the old name.
     if stored.rename_stage == "copying":  # not every row has the new name yet, so the old one is trusted first
-        sources = (stored.was[-1], stored_name)
+        sources = (stored.earlier_names[-1], stored_name)
     elif stored.rename_stage:
-        sources = (stored_name, stored.was[-1])
+        sources = (stored_name, stored.earlier_names[-1])
     else:
         sources = (stored_name,)
     needs_default = may_lack and not field.required
@@ -88,7 +88,7 @@ def _values_outside_domain(data: Data, field: StoredField) -> set[bytes]:
 
 def _is_narrower_than_model(stored: StoredField, field: DeclaredField) -> bool:
     """Tell whether a migration has taken values out of use that the model still allows."""
-    return bool(stored.restricted and stored.domain and domains.lost_values(field.domain, stored.domain))
+    return bool(stored.was_narrowed_by_migration and stored.domain and domains.lost_values(field.domain, stored.domain))
 
 
 class MissingGeneratedValue(UnreadableDocument):
@@ -116,9 +116,8 @@ class AdaptedCodec(Codec):
         self._renames: list[_FieldEdit] = []
         self._edits: list[_FieldEdit] = []  # those that convert a value, or deal with a missing one
         self._none_to_default: list[_FieldEdit] = []
-        self._with_inner_factories: dict[
-            _FieldEdit, FieldType
-        ] = {}  # the models in their dicts or unions have factories
+        # The models in their dicts or unions have factories.
+        self._with_inner_factories: dict[_FieldEdit, FieldType] = {}
         # The models in their dicts or unions have other defaults than the table's, which are given here.
         self._with_inner_defaults: dict[_FieldEdit, tuple[FieldType, dict[str, str]]] = {}
         pairs = {
@@ -138,7 +137,7 @@ class AdaptedCodec(Codec):
             if defaults := replaced_inner_defaults(field, stored):
                 self._with_inner_defaults[edit] = field.annotated, defaults
         self._edits_inner_models = bool(self._with_inner_factories or self._with_inner_defaults)
-        self.adapts = bool(self._edits or self._renames or self._none_to_default or self._edits_inner_models)
+        self.adapts_rows = bool(self._edits or self._renames or self._none_to_default or self._edits_inner_models)
 
         # The fields that rows may be stored without a value for, each with the model's top-level name for it.
         left_to_factories = [edit for edit in self._edits if edit.must_be_stored and edit.has_factory]
@@ -297,7 +296,7 @@ class AdaptedCodec(Codec):
 
     def _adapted_page(self, page: bytes) -> bytes:
         """Return a page of documents as the model's own codec can parse it."""
-        if not self.adapts:
+        if not self.adapts_rows:
             has_foreign_rows = self.foreign_row_edits and page.count(document.OURS_MARK) < len(texts_of(page))
             if not has_foreign_rows:
                 return page
@@ -348,7 +347,9 @@ class AdaptedCodec(Codec):
             field = self._comparison.declared.get(stored.names)
             own = field.names if field else (*model_names.get(stored.names[:-1], ()), stored.names[-1])
             model_names[stored.names] = own
-            fields.append(StoredField(own, (field or stored).type, custom=(field or stored).custom))
+            fields.append(
+                StoredField(own, (field or stored).type, has_custom_serializer=(field or stored).has_custom_serializer)
+            )
         return decoder(tuple(fields))
 
     def _to_stored_document(self, data: Data) -> Doc:
@@ -363,4 +364,6 @@ class AdaptedCodec(Codec):
 def codec_for(comparison: SchemaComparison, form: DocumentForm) -> Codec:
     """Return the model's own codec, unless the model differs from its table, or other libraries' rows may."""
     adapted = AdaptedCodec(comparison, form)
-    return adapted if adapted.adapts or adapted.foreign_row_edits or adapted.guards_writes else comparison.table.codec
+    return (
+        adapted if adapted.adapts_rows or adapted.foreign_row_edits or adapted.guards_writes else comparison.table.codec
+    )

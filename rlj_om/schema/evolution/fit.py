@@ -37,8 +37,8 @@ def _as_stored_field(field: DeclaredField, names: Names, sparse: bool) -> Stored
         field.type,
         field.default,
         field.has_default_factory,
-        sparse=sparse,
-        custom=field.custom,
+        missing_from_some_rows=sparse,
+        has_custom_serializer=field.has_custom_serializer,
         domain=field.domain,
         inner_defaults=field.inner_defaults,
     )
@@ -68,7 +68,7 @@ def initial_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) 
         if field.required:
             stored = replace(stored, required="declared" if has_rows else "enforced")
         if old_name and not has_rows:
-            stored = replace(stored, was=(old_name,))
+            stored = replace(stored, earlier_names=(old_name,))
         path = indexed.get(names)
         if path and not _expects_type(path, field.type):
             stored = replace(stored, type=_type_at(path))
@@ -78,7 +78,7 @@ def initial_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) 
 
 def with_sparse(fields: Fields, lacked: Collection[StoredField]) -> Fields:
     """Return the fields, with those in `lacked` marked as missing from some rows."""
-    return tuple(replace(field, sparse=True) if field in lacked else field for field in fields)
+    return tuple(replace(field, missing_from_some_rows=True) if field in lacked else field for field in fields)
 
 
 def same_default(field: DeclaredField, stored: StoredField) -> bool:
@@ -161,7 +161,8 @@ def _domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | 
     if stored.domain is None:
         return None
     wider = domains.union(stored.domain, field.domain)
-    if not stored.restricted:  # otherwise a migration narrowed it, and only a migration may widen it again
+    # Otherwise a migration narrowed it, and only a migration may widen it again.
+    if not stored.was_narrowed_by_migration:
         return wider
     # With `replaces_none`, models that allow no None read their default instead, so a None does no harm.
     nullable = wider.nullable if stored.replaces_none else stored.domain.nullable
@@ -213,17 +214,19 @@ class SchemaComparison:
         def is_used_by_model(other_name: str) -> bool:
             return (*field.names[:-1], other_name) in self._model_names
 
-        # A model field's `was` is the old name that it declares. A recorded field's `was` lists its earlier names.
+        # A model field's `was` is the old name that it declares.
         namesake = self._by_names.get((*parent, name))
         if namesake:
-            claims_another = field.was and field.was not in namesake.was and (*parent, field.was) in self._by_names
+            claims_another = (
+                field.was and field.was not in namesake.earlier_names and (*parent, field.was) in self._by_names
+            )
             if claims_another:
                 self._ambiguous_field = field
                 self.displaced.append(namesake)
             return namesake
 
         for stored in self.recorded:  # the table's field was renamed after this model was written
-            if stored.names[:-1] == parent and name in stored.was:
+            if stored.names[:-1] == parent and name in stored.earlier_names:
                 if not is_used_by_model(stored.names[-1]):
                     return stored
                 if stored.rename_stage:  # that renaming is unfinished
@@ -243,7 +246,7 @@ class SchemaComparison:
         found = []
         for field, stored in self.field_pairs:
             model_name, stored_name = field.names[-1], stored.names[-1]
-            model_is_older = model_name in stored.was and field.was != stored_name
+            model_is_older = model_name in stored.earlier_names and field.was != stored_name
             if model_name != stored_name and not model_is_older:
                 found.append((field, stored))
         return found
@@ -325,7 +328,7 @@ class SchemaComparison:
         for name in names:
             current = (*current, name)
             for field in being_renamed:
-                if (*field.names[:-1], field.was[-1]) == current:
+                if (*field.names[:-1], field.earlier_names[-1]) == current:
                     current = field.names
                     break
         return current
@@ -357,7 +360,7 @@ class SchemaComparison:
         field = self.declared.get(stored.names)
         if field is None:
             is_left_out = self._writes_parent_of(stored) and stored.required != "enforced"
-            return replace(stored, sparse=True) if is_left_out else stored
+            return replace(stored, missing_from_some_rows=True) if is_left_out else stored
         items: tuple[Index | Rule, ...] = (*self.record.indexes, *self.record.rules)
         is_indexed = any(reads_field(item, stored) for item in items)
         type_is_fixed = is_indexed or stored.changing_to_type or stored.was_retyped_by_rewrite
@@ -365,7 +368,7 @@ class SchemaComparison:
         return replace(
             stored,
             type=field.type if takes_wider_type else stored.type,
-            custom=stored.custom or field.custom,
+            has_custom_serializer=stored.has_custom_serializer or field.has_custom_serializer,
             domain=_domain_after_writes(field, stored),
         )
 
@@ -448,7 +451,7 @@ class SchemaComparison:
             if not is_left_out:
                 continue
             for index in map(self.stored, self.record.indexes):
-                if reads_field(index, stored) and (stored.derived or misses_older_rows(index, self.fields)):
+                if reads_field(index, stored) and (stored.made_by_validators or misses_older_rows(index, self.fields)):
                     return (
                         f"{name} lacks {stored}, and the {index} would not find its new rows. "
                         f"Run rlj_om.migrate(drop=True), {_OR_UPDATE_PROGRAM}"

@@ -22,7 +22,7 @@ def as_migrated(doc: Doc, defaults_when_read: Defaults, fields: Sequence[StoredF
     """Return a document as migrations would have left it, for a table that now has these fields."""
     current_defaults = defaults_of(fields)
     replaced_defaults = [entry for entry in defaults_when_read if entry not in current_defaults]
-    changed_fields = [field for field in fields if field.was or field.was_retyped_by_rewrite]
+    changed_fields = [field for field in fields if field.earlier_names or field.was_retyped_by_rewrite]
     if not (replaced_defaults or changed_fields):
         return doc
     data = Doc(doc.text).data  # parsed anew, since the document's own values must stay as they are
@@ -40,7 +40,7 @@ def as_migrated(doc: Doc, defaults_when_read: Defaults, fields: Sequence[StoredF
 def _rename_and_convert(holder: Data, field: StoredField, names_in_use: set[Names]) -> None:
     """Give a field's value its current name and type, in the row or the embedded object that holds it."""
     parent, name = field.names[:-1], field.names[-1]
-    for earlier in reversed(field.was):
+    for earlier in reversed(field.earlier_names):
         # While a renaming is under way, rows are still placed and indexed by the old name, so it must stay.
         is_found = not holder.keys().isdisjoint(field.written_as)
         if not is_found and earlier in holder and (*parent, earlier) not in names_in_use:

@@ -38,7 +38,7 @@ class DeclaredField:
     type: str
     default: str  # as JSON; empty if it has none that is always the same
     required: bool
-    custom: bool  # a serializer of the user's decides its stored form
+    has_custom_serializer: bool  # a serializer of the user's decides its stored form
     computed: bool  # validators may give it a value in a row that lacks it
     was: str | None
     is_brought_back: bool  # its `was` is its own name, which claims the values of a removed field
@@ -85,7 +85,7 @@ def declared_fields(table: Table) -> list[DeclaredField]:
                 f"list[{item_type}]" if is_list else item_type,
                 default="" if is_key else constant_default(info),
                 required=is_key or info.is_required(),
-                custom=column.reshaped,
+                has_custom_serializer=column.reshaped,
                 computed=has_hooks[parent] or bool(info.validate_default),
                 was=None if column.options.was == name else column.options.was,
                 is_brought_back=column.options.was == name,
@@ -150,13 +150,14 @@ _CONVERSIONS: dict[tuple[str, str], Convert] = {
     ("bool", "int"): lambda value: int(value) if type(value) is bool else value,
 }
 _NUMBERS = (("int", "float"), ("int", "decimal"), ("float", "decimal"))
+# A union could take one for a number or for text.
 _AMBIGUOUS_IN_UNION = (
     "date",
     "datetime",
     "timedelta",
     "decimal",
     "bytes",
-)  # a union could take one for a number or for text
+)
 
 
 def conversion(old: str, new: str) -> Convert | None:
@@ -223,7 +224,11 @@ _DECODERS: dict[str, Convert] = {
 
 def decoder(fields: tuple[StoredField, ...]) -> Callable[[Data], Data]:
     """Return a function that gives a document's values their recorded types, in place. An ill-typed value stays."""
-    typed = [(f.names, _DECODERS[leaf_of(f.type)]) for f in fields if leaf_of(f.type) in _DECODERS and not f.custom]
+    typed = [
+        (f.names, _DECODERS[leaf_of(f.type)])
+        for f in fields
+        if leaf_of(f.type) in _DECODERS and not f.has_custom_serializer
+    ]
 
     def decode(data: Data) -> Data:
         for names, convert in typed:

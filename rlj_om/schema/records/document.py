@@ -99,11 +99,11 @@ def make_serializable(value: Any, as_json: Any) -> Any:
 class Doc:
     """A stored row: its text and, on demand, its exact values."""
 
-    __slots__ = ("_data", "persist", "text")
+    __slots__ = ("_data", "clears_ttl", "text")
 
     def __init__(self, text: bytes, data: Data | None = None) -> None:
         self.text = text
-        self.persist = False  # writing it must also clear the key's time to live, whoever set that
+        self.clears_ttl = False  # writing it must also clear the key's time to live, whoever set that
         self._data = data
 
     @property

@@ -61,7 +61,9 @@ class Path(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         if not self.composite:
             return (self,)
         fields = zip(self.steps, KINDS[self.kind].parts, self.defaults or ("null",) * len(self.steps), strict=True)
-        return tuple(Path((step,), kind.name, False, () if text == "null" else (text,)) for step, kind, text in fields)
+        return tuple(
+            Path((step,), kind.name, defaults=() if text == "null" else (text,)) for step, kind, text in fields
+        )
 
     def __str__(self) -> str:
         return (", " if self.composite else ".").join(self.names)
@@ -171,6 +173,16 @@ _STORED_NAMES = {
     "unfinished_rewrite_id": "rewriting",
     "rewriting_call_id": "rewriter",
     "closed_for": "closed",
+    "has_custom_serializer": "custom",
+    "missing_from_some_rows": "sparse",
+    "earlier_names": "was",
+    "made_by_validators": "derived",
+    "was_narrowed_by_migration": "restricted",
+    "has_unverified_fields": "unverified",
+    "nested_prefixes": "nested",
+    "search_index_name": "search",
+    "feed_lifetime_ms": "feed",
+    "layout_version": "layout",
 }
 
 
@@ -181,11 +193,11 @@ class StoredField(Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES)
     type: str
     default: str = ""  # the JSON that stands in where a row lacks it; empty if nothing can
     has_default_factory: bool = False  # so a row that lacks it has no value yet
-    sparse: bool = False  # some rows may lack it
-    custom: bool = False  # a serializer of the user's has decided its stored form
-    derived: bool = False  # in a row that lacks it, validators make it from other fields
+    missing_from_some_rows: bool = False  # some rows may lack it
+    has_custom_serializer: bool = False  # a serializer of the user's has decided its stored form
+    made_by_validators: bool = False  # in a row that lacks it, validators make it from other fields
     was_retyped_by_rewrite: bool = False  # so only a migration may widen its type again
-    was: Names = ()  # its earlier names, the latest last
+    earlier_names: Names = ()  # its earlier names, the latest last
     is_being_filled: bool = False  # the rows that lack it are being given a value
     changing_to_type: str = ""  # the type that its values are being changed to
     # While it is renamed, it is written under both names until the old one is being cleared away.
@@ -193,7 +205,7 @@ class StoredField(Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES)
     # The rest are new in format 3.
     domain: Domain | None = None  # what its rows may hold; None until a migration has compared them with a model
     is_being_checked: bool = False  # the rows are being compared with a narrower domain
-    restricted: bool = False  # a migration narrowed its domain, so only a migration may widen that again
+    was_narrowed_by_migration: bool = False  # a migration narrowed its domain, so only a migration may widen that again
     replaces_none: bool = False  # a migration has decided that a model which allows no None reads its default instead
     # `declared`: a model cannot read a row that lacks it. `enforced`: nor may any program store such a row.
     required: Literal["", "declared", "enforced"] = ""
@@ -207,12 +219,14 @@ class StoredField(Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES)
     @property
     def written_as(self) -> Names:
         """Return the names under which writers store it."""
-        return (self.names[-1], self.was[-1]) if self.rename_stage in ("copying", "copied") else self.names[-1:]
+        return (
+            (self.names[-1], self.earlier_names[-1]) if self.rename_stage in ("copying", "copied") else self.names[-1:]
+        )
 
     @property
     def may_lack(self) -> bool:
         """Tell whether some rows may be without the field."""
-        return self.sparse or self.is_being_filled
+        return self.missing_from_some_rows or self.is_being_filled
 
     def default_at(self, moment: int) -> str:
         """Return the JSON that stood in for the field at a server's time, or nothing if it had no default."""
@@ -240,7 +254,7 @@ class TableRecord(Struct, frozen=True, rename=_STORED_NAMES):
     shape: Shape
     table_id: int  # tells this table from an earlier one of the same name
     version: int  # changes with the record
-    layout: int  # changes when something that a running read may use goes away
+    layout_version: int  # changes when something that a running read may use goes away
     key_names: dict[str, str] = {}  # redis-om names an enum key's row after the member
     indexes: tuple[Index, ...] = ()
     rules: tuple[Rule, ...] = ()
@@ -248,20 +262,20 @@ class TableRecord(Struct, frozen=True, rename=_STORED_NAMES):
     unproven_rules: tuple[Rule, ...] = ()  # enforced on writers, but not yet checked against old rows
     dropped_indexes: tuple[Index, ...] = ()  # no longer kept up; their keys are still to be removed
     children: tuple[str, ...] = ()  # the key prefixes of tables with a foreign key to this one
-    search: str = ""  # the RediSearch index that queries use
+    search_index_name: str = ""  # the RediSearch index that queries use
     unused_search_indexes: tuple[str, ...] = ()  # those being built or dropped
     converting_to: Backend | None = None  # the backend being filled; writes are refused meanwhile
     backend_to_remove: Backend | None = None  # the backend whose copy is still to be removed
     fields: tuple[StoredField, ...] = ()  # none in format 1
-    unverified: bool = False  # the fields are a model's word for rows from format 1
+    has_unverified_fields: bool = False  # the fields are a model's word for rows from format 1
     row_pass_id: int = 0  # names the walk that is bringing the rows up to date with the fields
     unfinished_rewrite_id: int = 0
     rewriting_call_id: int = 0  # names the call that may go on with it, until every row is done
     rewritten_by: str = ""  # that rewrite's name
     rewrites: tuple[str, ...] = ()  # the names of the rewrites that every row has been through
     closed_for: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
-    nested: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
-    feed: int = 0  # the milliseconds for which each change is kept, or 0 for no feed
+    nested_prefixes: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
+    feed_lifetime_ms: int = 0  # the milliseconds for which each change is kept, or 0 for no feed
     retired_names: tuple[RetiredName, ...] = ()  # those given up while it had a feed, the latest last
     tenant: str | None = None  # whose table it is: empty outside any tenant, and None in a record too old to say
     secret: str = ""  # the random key that encrypts cursors. An older record gets one when it is next changed

@@ -26,6 +26,7 @@ def new_values_reader(rule: Rule) -> Callable[[Doc | None, Doc], Values | None]:
     first, *others = map(value_reader, rule.paths)
 
     def new_values(old: Doc | None, new: Doc) -> Values | None:
+        """Return the row's values for the rule, or None if one is NULL or unreadable, or the old row had the same."""
         data = new.data
         try:
             values = (first(data), *map(call, others, repeat(data))) if others else (first(data),)

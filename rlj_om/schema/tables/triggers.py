@@ -29,7 +29,7 @@ class Triggers:
         self.at_insert = _fields_with(model, "auto_now_add", kinds.DATETIME, "a datetime")
         self.at_write = _fields_with(model, "auto_now", kinds.DATETIME, "a datetime")
         declared = ((name, options_of(info).expire) for name, info in model.model_fields.items())
-        self.lifetimes = {name: seconds for name, seconds in declared if seconds}
+        self.field_ttls = {name: seconds for name, seconds in declared if seconds}
         self.before_save: Callable[[Any], None] | None = _own_hook(model, "before_save")
         self.on_write: Callable[[Any, Any], None] | None = _own_hook(model, "on_write")
         self.change_rows = bool(self.at_insert or self.at_write or self.before_save)

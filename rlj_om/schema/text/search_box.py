@@ -54,7 +54,7 @@ def parse_search(text: str, prefix: bool, fuzzy: bool) -> tuple[Alternative, ...
             wanted.append(Phrase(quoted, is_unfinished))
         elif bare.lower() != "or":
             *words, last_word = runs(bare)
-            wanted += [Phrase(word, False, shortest_with_typo) for word in words]
+            wanted += [Phrase(word, shortest_with_typo=shortest_with_typo) for word in words]
             wanted.append(Phrase(last_word, is_unfinished, shortest_with_typo))
         elif len(pieces) == 1 or is_unfinished:  # it has nothing to join, or is the start of a word such as `order`
             wanted.append(Phrase(bare, is_unfinished))

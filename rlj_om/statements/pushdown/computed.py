@@ -95,7 +95,11 @@ def computed_filters(condition: Expression, sources: list[FromSource], reads: Re
         if _is_self_contained(parts, values) and all(_is_repeatable(part, reads) for part in parts):
             needs = {part for part in parts if isinstance(part, FromSource) and part in reads}
             for target in narrowable_origins(column):
-                if target.source in reads and target.source not in needs and target in reads[target.source].narrowable:
+                if (
+                    target.source in reads
+                    and target.source not in needs
+                    and target in reads[target.source].narrowable_columns
+                ):
                     yield ComputedFilter(target, operator, values, needs)
 
 

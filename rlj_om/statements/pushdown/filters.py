@@ -164,7 +164,7 @@ def _choose_columns(read: RedisRead, appearances: list[FromSource], used: list[S
     existing = {column.table_column: column for column in source.columns}
     columns = {existing.get(own) or SourceColumn.of(source, own): own for own in dict.fromkeys(wanted)}
     read.fields = {column: own.of(table.model) for column, own in columns.items()} | read.subquery_fields()
-    read.narrowable = columns
+    read.narrowable_columns = columns
 
 
 def source_conditions(core: SelectCore) -> Iterator[_SourceCondition]:
@@ -202,7 +202,7 @@ def _add_filters(condition: _SourceCondition, reads: dict[FromSource, RedisRead]
     replacements: dict[tuple[FromSource, FromSource], dict[SourceColumn, SourceColumn]] = {}
     for column in columns:
         for inner in narrowable_origins(column):
-            if inner.source in reads and inner in reads[inner.source].narrowable:
+            if inner.source in reads and inner in reads[inner.source].narrowable_columns:
                 replacements.setdefault((inner.source, column.source), {})[column] = inner
     for (source, outer), usable in replacements.items():
         read = reads[source]
@@ -211,7 +211,7 @@ def _add_filters(condition: _SourceCondition, reads: dict[FromSource, RedisRead]
         implied = queries.implied(condition.node, partial(exact_filter, fields, must_reject_null))
         if implied is not None:
             read.query, read.filtered = read.query.where(implied), True
-            table_columns = {column: read.narrowable[inner] for column, inner in usable.items()}
+            table_columns = {column: read.narrowable_columns[inner] for column, inner in usable.items()}
             read.selectivity = _combined_selectivity(read.selectivity, _selectivity(condition.node, table_columns))
         elif not must_reject_null and is_constant(condition.node, given=source.columns):
             read.sqlite_conditions.append(condition.node)
@@ -365,5 +365,5 @@ def _links(pairs: _ColumnPairs, reads: dict[FromSource, RedisRead]) -> Iterator[
         if supplier and outer_target and supplier.type is outer_target.type and comparable(supplier.type):
             for target in narrowable_origins(outer_target):
                 link, read = KeyLink(origin(supplier), target), reads.get(target.source)
-                if read and link.supplier.source is not target.source and target in read.narrowable:
+                if read and link.supplier.source is not target.source and target in read.narrowable_columns:
                     yield link

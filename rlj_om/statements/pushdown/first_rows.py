@@ -131,7 +131,7 @@ def _seek_first_rows(core: SelectCore, group: list[SourceColumn], wanted: Wanted
     count, order = wanted
     source = _sorted_source(order)
     read = _exactly_filtered_read(core, source, group, pushdown)
-    indexed = [read.narrowable[column] for column in (*group, columns_in(order)[0])]
+    indexed = [read.narrowable_columns[column] for column in (*group, columns_in(order)[0])]
     require(type(count) is int and count > 0 and source.table and source.table.has_index_in_order(indexed))
     read.first_rows, read.filtered = FirstRows(count, QueryTranslator(read.fields.get).order(order), group), True
 

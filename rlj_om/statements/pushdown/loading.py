@@ -148,13 +148,13 @@ class TableLoader:
                 if operator != "=" and keys:
                     selectivity = OPEN_RANGE
                 if selectivity < _MAX_LOOKUP_SELECTIVITY or not keys:
-                    indexed = read.narrowable[target].leads_an_index
+                    indexed = read.narrowable_columns[target].leads_an_index
                     filters.append(_KeyFilter(target, keys, selectivity, indexed, operator))
         return filters
 
     def _estimated_distinct_values(self, target: SourceColumn, supplier: SourceColumn | None) -> float:
         """Guess how many distinct values a column has, from the supplier of its keys if it has one."""
-        column, supplying = self.reads[target.source].narrowable[target], supplier and supplier.table_column
+        column, supplying = self.reads[target.source].narrowable_columns[target], supplier and supplier.table_column
         size = self.sizes[column.table.model]
         if column.unique:
             return size
@@ -203,7 +203,7 @@ class TableLoader:
         name, key_filters, columns = self.names[read.source], self._key_filters(read), list(read.fields)
         keys: dict[SourceColumn, set[Any]] = {column: set() for column in self._wanted_keys(read)}
         is_restricted = bool(read.filtered or key_filters)
-        allowed = [(read.narrowable[item.target], item.operator, item.keys) for item in key_filters]
+        allowed = [(read.narrowable_columns[item.target], item.operator, item.keys) for item in key_filters]
         already_loaded = any(_allows_all_of(earlier, allowed) for earlier in self._loaded_under_filters[name])
         gives_values = any(read.source in computed.needs for computed in self._pending_filters)
         can_wait = is_restricted and not gives_values and self._will_be_read_whole(name)
@@ -322,7 +322,12 @@ def _fetch_recursively(
         elif queries.can_grow(frontier):
             yield from _fetch(read, key_filters, take_page, snapshot, frontier)
         else:
-            yield from _fetch(read, [*key_filters, _KeyFilter(found_by, frontier.values, 0, True)], take_page, snapshot)
+            yield from _fetch(
+                read,
+                [*key_filters, _KeyFilter(found_by, frontier.values, selectivity=0, indexed=True)],
+                take_page,
+                snapshot,
+            )
         return links
 
     def count_rows() -> Op[float]:
@@ -374,6 +379,7 @@ def _fetch_first_rows(
     count, last_ties = 0, list[Any]()
 
     def take_page(page: list[Any]) -> Op[None]:
+        """Pass a page on, but hold back its last rows that tie in the sort's columns, as more of them may follow."""
         nonlocal count, last_ties
         count += len(page)
         rows = last_ties + page

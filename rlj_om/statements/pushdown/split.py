@@ -51,7 +51,7 @@ class RedisRead:
     models: list[Any]  # that it reads; the first is its root
     fields: dict[SourceColumn, Expr]  # what it selects
     # The columns by which it may be kept to fewer rows.
-    narrowable: dict[SourceColumn, TableColumn] = field(default_factory=dict)
+    narrowable_columns: dict[SourceColumn, TableColumn] = field(default_factory=dict)
     filtered: bool = False
     # Conditions on its rows alone that only SQLite can test.
     sqlite_conditions: list[Expression] = field(default_factory=list)
@@ -227,7 +227,9 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
     columns = _select_values(read, selected, translator)
     if not limited:  # a filter on a group's key drops whole groups, which is safe unless a limit counts them
         group_keys = [node.column for node in core.group if isinstance(node, nodes.ColumnReference)]
-        read.narrowable = {column: value.table_column for value, column in columns.items() if value in group_keys}
+        read.narrowable_columns = {
+            column: value.table_column for value, column in columns.items() if value in group_keys
+        }
     if core.group and not (limited and wanted and wanted.order):
         read.query = query.sort_by(*map(translator.key, core.group))
     queries.check(read.query.select(*read.fields.values()))
@@ -308,7 +310,9 @@ def _with_subqueries(core: SelectCore) -> RedisRead:
     The planner needs only a count or one match for each row, where SQLite would need the subquery's whole table. An
     EXISTS that WHERE requires becomes a condition of the read, and any other subquery one more column.
     """
-    require(len(core.sources) == 1 and core.sources[0].table and not _is_faster_in_sqlite(core, False, []))
+    require(
+        len(core.sources) == 1 and core.sources[0].table and not _is_faster_in_sqlite(core, has_limit=False, order=[])
+    )
     [source], translator = core.sources, QueryTranslator()
     query = translator.rows(SelectCore(sources=[source]))
     pushed: list[Expression] = []
