@@ -100,7 +100,7 @@ def test_a_restored_table_is_searched_and_edited(any_db):
     random, dump = Random(4), io.BytesIO()
     Issue = drawn_issues(any_db, random)
     bulk.dump(dump, Issue)
-    Issue.find().delete()
+    Issue.find().delete(use_transaction=False)
     bulk.restore(io.BytesIO(dump.getvalue()), Issue)
     for issue in Issue.find(Issue.id < 30):
         issue.update(title=f"{issue.title} paint")
