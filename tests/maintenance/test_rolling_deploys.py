@@ -68,6 +68,31 @@ ROLLOUTS = {
         Version(REQUIRED.fields, writing("a"), rewrite=lambda old: {**old, "a": old["a"] or 0}),
     ],
     "change a default": [Version({"a": (int, 1)}, nothing), Version({"a": (int, 2)}, nothing)],
+    "change the default of an indexed field that older rows lack": [
+        NO_FIELD,
+        Version({"a": (int, Field(1, index=True))}, nothing),
+        Version({"a": (int, Field(2, index=True))}, nothing),
+    ],
+    "index a field that older rows lack, and change its default": [
+        NO_FIELD,
+        Version({"a": (int, 1)}, nothing),
+        Version({"a": (int, Field(2, index=True))}, nothing),
+    ],
+    "forbid None in an indexed field that older rows lack": [
+        NO_FIELD,
+        Version({"a": (int | None, Field(None, index=True))}, OPTIONAL.writes),
+        Version({"a": (int, Field(0, index=True))}, writing("a")),
+    ],
+    "allow fractions in an indexed field that older rows lack": [
+        NO_FIELD,
+        Version({"a": (int, Field(1, index=True))}, nothing),
+        Version({"a": (Decimal, Field(Decimal("1.00"), index=True))}, nothing),
+    ],
+    "rename an indexed field that older rows lack": [
+        NO_FIELD,
+        Version({"a": (int, Field(1, index=True))}, nothing),
+        Version({"b": (int, Field(1, index=True, was="a"))}, nothing),
+    ],
     "remove a field that has a default": [Version({"a": (int, Field(0, index=True))}, writing("a")), NO_FIELD],
     "remove a field that has a factory": [Version({"a": (UUID, Field(default_factory=uuid4))}, nothing), NO_FIELD],
     "remove a required field": [REQUIRED, Version({"a": (int, 0)}, writing("a")), NO_FIELD],

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterator
 
+from msgspec.structs import replace
+
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrating.differences import Differences, without
-from rlj_om.schema.evolution.fit import reads_field
-from rlj_om.schema.evolution.stored_fields import holds_whole_numbers
+from rlj_om.schema.evolution.fit import matches_fields, reads_field
+from rlj_om.schema.evolution.stored_fields import DeclaredField, holds_whole_numbers
 from rlj_om.schema.records.domains import lost_values, required_but_lacked
 from rlj_om.schema.records.record import FORMAT, Names, StoredField
 
@@ -22,6 +24,28 @@ def indexed_if_derived(differences: Differences) -> list[StoredField]:
         for field, stored in differences.comparison.missing_from_some_rows
         if field.computed and not field.has_default_factory and any(reads_field(index, stored) for index in new_indexes)
     ]
+
+
+def _filled_for_new_index(differences: Differences) -> list[DeclaredField]:
+    """List the fields that older programs have left out of rows, and that a new index needs written into them."""
+    if differences.has_foreign_rows:  # those lack every field, so that is no sign of an older program of ours
+        return []
+    items = differences.new_items_without_default
+    return [
+        field
+        for field, stored in differences.comparison.missing_from_some_rows
+        if not stored.is_being_filled and any(reads_field(item, stored) for item in items)
+    ]
+
+
+def _indexes_know_new_default(differences: Differences, field: DeclaredField) -> bool:
+    """Tell whether the field's new indexes will find a row that lacks it, once the table has the model's default."""
+    pairs = differences.comparison.field_pairs
+    fields = tuple(replace(stored, default=declared.default) for declared, stored in pairs)
+    stored = next(stored for declared, stored in pairs if declared is field)
+    return all(
+        matches_fields(item, fields) for item in differences.new_items_without_default if reads_field(item, stored)
+    )
 
 
 def removed_values(differences: Differences) -> list[str]:
@@ -61,12 +85,9 @@ def breaking_changes(differences: Differences, derived: Collection[Names]) -> li
     for rule in without(record.rules, record.unproven_rules):
         if (comparison.role(rule), rule.on_delete) not in kept:
             changes.append(f"they cannot write while they declare {rule} as it was")
-    if not differences.has_foreign_rows:  # those lack every field, so that is no sign of an older program of ours
-        for field, stored in comparison.missing_from_some_rows:
-            if not stored.is_being_filled and any(
-                reads_field(item, stored) for item in differences.new_items_without_default
-            ):
-                changes.append(f"they cannot write without {field}, whose index does not know its default")
+    for field in _filled_for_new_index(differences):
+        if not _indexes_know_new_default(differences, field):
+            changes.append(f"they cannot write without {field}, whose index does not know its default")
     for stored in indexed_if_derived(differences):
         if stored.made_by_validators or stored.names in derived:
             changes.append(f"they cannot write without {stored}, which is indexed and made by a validator")
@@ -74,7 +95,10 @@ def breaking_changes(differences: Differences, derived: Collection[Names]) -> li
 
 
 def _risks(differences: Differences) -> Iterator[str]:
-    """Describe the values that one program may write after the migration, and that the other cannot read."""
+    """Describe what may fail in a running program, such as reading a value that the new model has written."""
+    for field in _filled_for_new_index(differences):
+        if _indexes_know_new_default(differences, field):  # this troubles only a release from before the field
+            yield f"any that lack {field} may be unable to write until its index has the new default"
     for field, stored in differences.comparison.field_pairs:
         if holds_whole_numbers(field.type, stored.type):
             yield f"they cannot read a row once its {field} has a fraction"
