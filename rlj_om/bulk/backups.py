@@ -157,6 +157,8 @@ def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
         prefixes = [prefix for job in jobs.values() if job.catalog.server is server for prefix in job.prefixes]
         yield from restore_marks.clear(server, prefixes)
     log.info("Restored %d rows", sum(counts.values()))
+    for difference in dict.fromkeys(difference for job in jobs.values() for difference in job.possible_renames()):
+        log.warning("%s. If that is a renaming, add its `was`, drop the table and restore again.", difference)
     if problems := [problem for job in jobs.values() for problem in job.problems]:
         what = "a constraint that the dump did not vouch for. They have been restored, but it has not been added"
         raise constraint_error(problems, what, "Fix those rows, using a model that lacks it, and migrate.")

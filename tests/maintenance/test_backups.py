@@ -307,3 +307,28 @@ def test_an_orphan_in_a_dump_from_several_slots_is_reported(shared_server, lone)
     moved = [line.replace(b'"clientid":4', b'"clientid":5') for line in lines]  # as if its slot were read later
     with pytest.raises(ForeignKeyError, match="Client 5"):
         restored(gzip.compress(b"".join([header, *moved])), *shop(lone.base()))
+
+
+@pytest.mark.parametrize(
+    ("fields", "read", "is_warned"),
+    [
+        ({"penalty": (int, 0)}, {"penalty": 0}, True),
+        ({"penalty": (int, Field(0, was="fine"))}, {"penalty": 7}, False),
+        ({"fine": (int, 0), "penalty": (int, 0)}, {"fine": 7, "penalty": 0}, False),
+        ({}, {}, False),
+    ],
+    ids=["renamed without was", "renamed with was", "added", "removed"],
+)
+def test_a_restore_warns_of_a_renaming_that_the_model_no_longer_declares(db, caplog, fields, read, is_warned):
+    Base, backup = db.base(), io.BytesIO()
+    Old = model(Base, fine=(int, 0))
+    Old.create(id=1, fine=7)
+    bulk.dump(backup, Old)
+    rlj_om.drop(Old)
+
+    New = model(Base, **fields)
+    backup.seek(0)
+    bulk.restore(backup, New)
+    assert New.get(1).model_dump(include=set(fields)) == read
+    warnings = [message.partition(".")[0] for message in caplog.messages if "renaming" in message]
+    assert warnings == (["Thing lacks the dump's fine, and the dump lacks penalty"] if is_warned else [])

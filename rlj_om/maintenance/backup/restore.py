@@ -154,6 +154,18 @@ class Restore:
                 return True
         return False
 
+    def possible_renames(self) -> Iterator[str]:
+        """Describe each table whose model both lacks some of the dump's fields and has others that the dump lacks.
+
+        That is how a renaming looks once its `was` has been taken out, and nothing else would report it.
+        """
+        for item in self.dumped:
+            comparison = SchemaComparison(item.table, item.record)
+            unread = [str(stored) for stored in comparison.removed if not stored.is_removed]
+            added = [str(field) for field, stored in comparison.field_pairs if stored not in comparison.recorded]
+            if unread and added:
+                yield f"{item.table.name} lacks the dump's {', '.join(unread)}, and the dump lacks {', '.join(added)}"
+
     def _record_for(self, item: DumpedTable) -> Op[TableRecord]:
         """Return the closed record that a dumped table starts with: the dump's fields, and the model's indexes."""
         catalog, table = self.catalog, item.table
