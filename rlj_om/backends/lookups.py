@@ -141,7 +141,8 @@ class StoreLookups(ABC):
     def count_request_builder(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
         """Return a function that makes a request to count the rows of several groups of values.
 
-        Return None unless an index that is not a sorted set can count them exactly.
+        Return None unless an index that is not a sorted set can count them exactly. The function, in turn, returns None
+        for values that it cannot count exactly.
         """
         return None
 

@@ -314,7 +314,7 @@ class Store(StoreLookups):
         )
 
     def index_keys(self, index: Index) -> list[str]:
-        """Return the names of an index's keys in each shard. Buckets have none, but a `copy_prefix`."""
+        """Return the names of an index's keys in each shard. A bucket index lists none: it has a key for each value."""
         name = self.set_name(index)
         if index.form == "rollup":
             return [name, name + keys.TOTALS]
@@ -328,7 +328,7 @@ class Store(StoreLookups):
 
     @abstractmethod
     def location(self, shard: Shard, key: str) -> str:
-        """Describe where a row is, for a message."""
+        """Say where a row is, as for a message. Where each row is a Redis key of its own, this is that key."""
 
     @abstractmethod
     def fetch_rows_command(self, shard: Shard, row_keys: Sequence[str]) -> tuple[str, ...]:

@@ -129,6 +129,7 @@ class RelatedRows:
         key, values = table_of(type(row)).key, {**row.__dict__, **self._given[id(row)]}
         for foreign_key, parent in self._parents.get(id(row), {}).items():
             is_in_primary_key = not set(foreign_key.names).isdisjoint(key.names)
+            # A parent of the same model may be the row itself, and following it would never end.
             if is_in_primary_key and type(parent) is not type(row):
                 values |= foreign_key.holding(self._key(parent))
         return key.from_values(values)

@@ -100,7 +100,7 @@ def _risks(differences: Differences) -> Iterator[str]:
         if _indexes_know_new_default(differences, field):  # this troubles only a release from before the field
             yield f"any that lack {field} may be unable to write until its index has the new default"
     for field, stored in differences.comparison.field_pairs:
-        if holds_whole_numbers(field.type, stored.type):
+        if holds_whole_numbers(field.type, stored.type):  # the older model says int, and this one float or Decimal
             yield f"they cannot read a row once its {field} has a fraction"
         if field.required and stored.may_lack and not (field.computed or differences.has_foreign_rows):
             yield f"they insert rows without {field}, which this model cannot read"

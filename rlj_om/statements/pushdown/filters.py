@@ -121,7 +121,8 @@ def _recursions(select: Select, reads: dict[FromSource, RedisRead]) -> Iterator[
 
 
 def _recursion_in(step: SelectCore, rows_so_far: FromSource) -> Recursion | None:
-    """Return the first recursion that an equality of a recursive step makes."""
+    """Find an equality by which a recursive step joins a table, which can then be read level by level, not whole."""
+    # A condition on the rows so far may limit the number of levels, as `depth < 3` does.
     required = [condition.node for condition in source_conditions(step) if rows_so_far in condition.sources]
     for condition in source_conditions(step):
         for pair in equalities(condition.node):

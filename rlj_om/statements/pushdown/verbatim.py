@@ -59,6 +59,7 @@ class VerbatimStatement:
             for column in source.columns:
                 mentions = self._mentions(column)
                 is_used = joins_naturally or mentions or (table, column.sqlite_name) in read
+                # A hidden column is an embedded field or `_rowid_`, which `*` leaves out.
                 is_plain = _is_native(column.type) and not (column.table_column and column.table_column.hidden)
                 # SQLite knows a column by one name, and ignores only the case of ASCII letters.
                 is_misnamed = any(word.encode().lower() != column.sqlite_name.encode().lower() for word in mentions)

@@ -1,6 +1,7 @@
 -- Reserves contended rows. A write that keeps losing takes a "turn" at its rows, for the moment that it needs to try
 -- again. The write with the lowest ticket has waited longest and goes first, so none starves and no two wait for each
--- other. Tickets from FIRST_PATIENT_TICKET on, and writes with no ticket, wait for every other turn.
+-- other. Tickets from FIRST_PATIENT_TICKET on, and writes with no ticket, wait for every other turn. A write of
+-- one row, which cannot deadlock, uses such a patient ticket for a while.
 --
 -- The hash TURNS maps a row's key, or WHOLE_TABLE, to "<ticket> <time at which the turn ends>". The field `turns` of
 -- the hash META is when the last of them ends, and tells writers to look. The functions take it as `last_end`.
