@@ -23,6 +23,8 @@ from rlj_om import (
     func,
     relation,
 )
+from rlj_om.schema.records.document import Doc
+from rlj_om.write.intents import origin_of
 from tests.support.hash_models import base, stock_twin
 
 MOMENT = 0.01  # seconds
@@ -50,6 +52,15 @@ def lapse(row, *names):
         assert row.expire_field(name, MOMENT) == 1
     while any(row.field_ttl(name) != -2 for name in names):
         time.sleep(MOMENT)
+
+
+def test_a_field_that_is_read_in_its_last_millisecond_still_has_its_deadline(search_db):
+    """Without it, a dump or a conversion at that moment would keep the field for ever."""
+    _, Session = sessions(search_db)
+    for _ in range(20):
+        Session(pk="a", userid=1, token="t", note="brief").save(force=True).expire_field("note", MOMENT)
+        while (row := Session.get("a")).note:
+            assert "note" in Doc(origin_of(row)).field_deadlines
 
 
 def test_an_expired_field_reads_as_its_default_everywhere(any_db):

@@ -32,8 +32,10 @@ local function deadline_of_hash(shard, name, deadline)
   if times.err and not times.err:lower():find('unknown') then -- before Redis 7.4 no field has a deadline
     return NO_KEY
   end
-  for _, time in ipairs(times) do
-    if time > 0 and (deadline < 0 or time < deadline) then
+  for i, time in ipairs(times) do
+    if time == NO_KEY and redis.call('HEXISTS', name, watched[i]) == 1 then -- it expires in this very millisecond
+      return NO_KEY
+    elseif time > 0 and (deadline < 0 or time < deadline) then
       deadline = time
     end
   end

@@ -12,10 +12,12 @@
 -- EXPIRES_MARK the row's deadline (which the hash has under EXPIRES), and FIELD_EXPIRES..field a field's deadline.
 --
 -- Expects in scope, or includes:
+--   lib/clock.lua: now
 --   lib/common.lua: integer_text, stop
 --#constants OURS OURS_MARK EXPIRES EXPIRES_MARK FIELD_EXPIRES HASH_WAS HASH_VALUE HASH_COPY
 
 local TEXT, NUMBER, BOOLEAN = ('tnb'):byte(1, 3)
+local NO_FIELD = -2 -- as HPEXPIRETIME gives it
 
 -- Returns text as a JSON string.
 local function quoted(text)
@@ -82,10 +84,10 @@ local function all_field_names(layout, members)
 end
 
 -- Returns a document's members, each after a comma, for the deadlines of these fields. Before Redis 7.4 there are none.
--- With `members`, a field that has no text is asked about under its HASH_VALUE name.
-local function field_deadlines(key, names, members)
+-- If the row `has_special_fields`, one that has no text is asked about under its HASH_VALUE name.
+local function field_deadlines(key, names, members, has_special_fields)
   local asked, found = names, ''
-  if members then
+  if has_special_fields then
     asked = {}
     for i = 1, #names do
       asked[i] = members[names[i]] and names[i] or HASH_VALUE .. names[i]
@@ -96,8 +98,10 @@ local function field_deadlines(key, names, members)
     stop('refused', key, times.err)
   end
   for i = 1, #times do
-    if times[i] > 0 then
-      found = found .. ',' .. quoted(FIELD_EXPIRES .. names[i]) .. ':' .. integer_text(times[i])
+    -- In the very millisecond of a field's deadline, HGETALL still gives it, and HPEXPIRETIME says that it has gone.
+    local deadline = times[i] == NO_FIELD and members[asked[i]] and now() or times[i]
+    if deadline > 0 then
+      found = found .. ',' .. quoted(FIELD_EXPIRES .. names[i]) .. ':' .. integer_text(deadline)
     end
   end
   return found
@@ -146,7 +150,7 @@ local function document(layout, key, flat)
   if ours then
     trailing_members = trailing_members .. ',' .. OURS_MARK
   end
-  trailing_members = trailing_members .. field_deadlines(key, names, special and members)
+  trailing_members = trailing_members .. field_deadlines(key, names, members, special)
   if ours and members[EXPIRES] then
     trailing_members = trailing_members .. ',' .. EXPIRES_MARK .. members[EXPIRES]
   end
