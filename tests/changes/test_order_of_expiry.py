@@ -43,8 +43,8 @@ def changes_of(Model):
 @pytest.mark.parametrize("constraint", CONSTRAINTS)
 @pytest.mark.parametrize("block", [nullcontext, transaction])
 @pytest.mark.parametrize("kind", ["insert", "update"])
-def test_a_row_is_deleted_before_another_takes_its_value(db, constraint, block, kind):
-    Hold = holds(db.base(), constraint)
+def test_a_row_is_deleted_before_another_takes_its_value(each_backend, constraint, block, kind):
+    Hold = holds(each_backend.base(), constraint)
     first, other = Hold.create(id=1, seat=1, last=1), Hold.create(id=2, seat=2, last=2)
     let_expire(first)
     with block():
@@ -84,8 +84,8 @@ def test_a_child_is_deleted_before_its_parent(db):
     assert changes_of(Folder)[2:] == [("delete", 2), ("delete", 1)]
 
 
-def test_more_rows_have_expired_than_one_script_reports(db):
-    Hold, count = holds(db.base(), "unique_together"), 2100
+def test_more_rows_have_expired_than_one_script_reports(each_backend):
+    Hold, count = holds(each_backend.base(), "unique_together"), 2100
     rows = Hold.add([Hold(id=seat, seat=seat, last=seat) for seat in range(count)])
     let_expire(*rows)
     Hold.create(id=count, seat=999, last=999)  # the last of those that tie in their deadline

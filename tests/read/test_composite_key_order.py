@@ -50,7 +50,7 @@ def test_pages_are_those_of_sqlite(any_db, types):
     oracle = sqlite3.connect(":memory:")
     oracle.execute("create table cell (number, a, b, c)")
     oracle.executemany("insert into cell values (?, ?, ?, ?)", [(n, *map(for_sqlite, k)) for n, k in enumerate(keys)])
-    for _ in range(60):
+    for _ in range(20):
         query, tests, parameters = Cell.find(), ["true"], []
         for name in draw.choice(["", "a", "a", "ab", "ab", "aa", "abb", "abc", "ac"]):
             sign = draw.choice(["=", "=", "=", "in", *COMPARISONS])

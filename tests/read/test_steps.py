@@ -23,8 +23,8 @@ def test_no_script_reads_much_more_than_its_budget(each_backend, small_pages, mo
     for query, rows in [
         (Client.find().join(Order), 2400),
         (Client.find(Client.id == 0).join(Order), 1208),
-        (Order.find(Order.payer == -1), 0),
-        (Client.find(exists(Order, Order.payer == -1)), 0),
+        (Order.find(Order.payer < 0), 0),
+        (Client.find(exists(Order, Order.payer < 0)), 0),
     ]:
         sizes.clear()
         assert len(query.all()) == rows
