@@ -85,6 +85,16 @@ def test_a_conversion_that_could_not_finish_does_not_begin(lone):
     assert Old.get(2).update(a=8) or Old.find(Old.a == 8).count() == 1
 
 
+def test_an_older_program_selects_a_widened_field_beside_a_renamed_one(lone):
+    Base = lone.base()
+    Old = model(Base, code=(str, ...), grams=(int, ...))
+    New = model(Base, ref=(str, Field(was="code")), grams=(Decimal, ...))
+    Old(id=1, code="a", grams=1).save()
+    rlj_om.migrate(New)
+    New(id=2, ref="b", grams=Decimal("2.0")).save()  # only a whole model can read this as an int
+    assert Old.find().sort_by("id").select(Old.grams).all() == [(1,), (2,)]
+
+
 def renaming(db):
     Base = db.base()
     Owner = model(Base, "Owner")

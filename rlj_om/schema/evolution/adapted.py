@@ -308,7 +308,6 @@ class AdaptedCodec(Codec):
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
         """Return a parser of just these attributes. It edits the documents only if that could affect one of them."""
-        parse = self._model_codec.projection(names, form)
         edits = (
             *self._edits,
             *self._renames,
@@ -319,7 +318,8 @@ class AdaptedCodec(Codec):
         )
         edited_fields = {edit.parent[0] if edit.parent else edit.name for edit in edits}
         if names <= self.simple_fields and names.isdisjoint(edited_fields):
-            return parse
+            return super().projection(names, form)  # where that falls back on whole models, `self.parse` edits them
+        parse = self._model_codec.projection(names, form)
         return lambda page: parse(self._adapted_page(page))
 
     def encode(self, models: Sequence[Any], form: DocumentForm) -> list[Doc]:
