@@ -111,6 +111,24 @@ def test_all_tables_are_read_at_one_instant(each_backend, monkeypatch):
     assert Sale.find().count() == 0
 
 
+def test_a_row_that_keeps_changing_between_counts_is_counted_once(each_backend, monkeypatch):
+    Client, _ = shop(each_backend, 4)
+    insert = database.Database.insert
+
+    def write():
+        Client.find(Client.id == 1).update(city=Client.get(1).city + "!")
+
+    def insert_then_write(*arguments):
+        insert(*arguments)
+        (thread := threading.Thread(target=write)).start()
+        thread.join()
+
+    monkeypatch.setattr(database.Database, "insert", insert_then_write)
+    counts = [f"(select count(*) from client where name >= 'c{least}')" for least in (3, 2, 1, 0)]
+    assert rlj_om.sql(f"select {', '.join(counts)}") == [(1, 2, 3, 4)]
+    assert Client.get(1).city == "Oslo!!!!"
+
+
 def test_a_statement_joins_a_transaction(each_backend):
     Client, Sale = shop(each_backend, 3)
     statement = "select upper(name), sum(total) from client c, sale where clientid = c.id and name = 'c2' group by 1"

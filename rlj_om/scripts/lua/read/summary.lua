@@ -105,9 +105,16 @@ end
 -- Returns the rows that have changed since the read began, as they are now, joined as one text.
 -- The client needs them to turn their groups' figures back to that instant. `keys` are the changes that it knew of.
 -- `old_rows` has the later ones: keys and old documents in turn, joined by NUL.
+-- A row that has changed several times is given once, since the client takes each out of the figures.
 local function fetch_changed_rows(shard, keys)
+  local is_listed = {}
+  for _, key in ipairs(keys) do
+    is_listed[key] = true
+  end
   for key in (shard.reply.old_rows or ''):gmatch('([^%z]*)%z[^%z]*%z?') do
-    keys[#keys + 1] = key
+    if not is_listed[key] then
+      keys[#keys + 1], is_listed[key] = key, true
+    end
   end
   return fetch_page(shard, keys)
 end
