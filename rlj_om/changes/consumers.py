@@ -20,7 +20,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.changes import cursors
 from rlj_om.changes.feed_reader import IDLE_SECONDS, PAUSE_AFTER_FAILURE, FeedReader, store_with_feed
 from rlj_om.changes.waiting import Exhausted, ItemSource, Wait
-from rlj_om.errors import ConflictError, QueryError, RljError, SnapshotError, UnreachableError
+from rlj_om.errors import ConflictError, QueryError, RljError, ServerError, SnapshotError, UnreachableError
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, run_script
@@ -30,6 +30,7 @@ from rlj_om.transactions.block import current
 from rlj_om.wire import blocking
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import ScriptCall
+from rlj_om.write import expiry
 from rlj_om.write.row_changes import Change
 
 LEASE_SECONDS = 5.0  # how long after the active consumer's death another takes over
@@ -143,6 +144,7 @@ class Consumer(ItemSource[Change[Any]]):
         self._name = name
         self._follow = follow
         self._move_to = move_to
+        self._needs_sweep = not follow  # a reader that follows sweeps as it waits
         self._lease: _Lease | None = None
         self._stored: str | None = None  # the position in Redis, while this consumer is the active one
         self._outstanding: _Acknowledgement | None = None  # that of the change which was given last
@@ -179,6 +181,10 @@ class Consumer(ItemSource[Change[Any]]):
         yield from self._settle_position(self._lease)
         if self._stored is None:
             return Wait(_STANDBY_SECONDS)
+        if self._needs_sweep:  # an expired row's delete comes only once it is swept, and the table may be idle
+            with suppress(ServerError):  # a server that refuses this can still give the other changes
+                yield from expiry.sweep_table(reader.catalog, reader.table)
+            self._needs_sweep = False
         try:
             change = yield from reader.next_change()
         except SnapshotError:
@@ -186,6 +192,14 @@ class Consumer(ItemSource[Change[Any]]):
             if (yield from self._lease.hold()) == believed:
                 raise
             return Wait(0)  # a failover has taken the position back, with the feed
+        is_at_new_start = not self._stored or self._move_to is not None
+        if change and is_at_new_start:
+            # Store the start first. If this change fails, the next run then gets it again, and `status` shows the lag.
+            start = reader.cursor_before_last_change
+            believed, self._stored = self._stored, None  # so that a failed call is followed by a look at the position
+            self._go_on_from((yield from self._lease.hold(believed, start)), start)
+            if self._stored != start:
+                return Wait(0)
         self._move_to = None
         if change:
             acknowledgement = _Acknowledgement(reader.catalog, reader.table, self._name, self._stored, change.cursor)

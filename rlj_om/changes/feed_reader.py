@@ -62,6 +62,7 @@ class FeedReader(ItemSource[Change[Any]]):
         self._waiting: deque[_StoredChange] = deque()
         self._page_size = StepSizer(_MOST_ENTRIES, first=4)
         self._next_sweep = 0.0
+        self.cursor_before_last_change = ""
         self.move_to(since)
 
     def move_to(self, cursor: str | None) -> None:
@@ -98,6 +99,7 @@ class FeedReader(ItemSource[Change[Any]]):
             if not self._waiting:
                 return None
             entry = self._waiting.popleft()
+            self.cursor_before_last_change = self.cursor
             self._positions[entry.stream] = entry.position
             if change := self._change_in(entry):
                 return change

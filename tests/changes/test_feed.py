@@ -255,6 +255,29 @@ def test_a_consumer_goes_on_from_its_position(any_db):
         list(rlj_om.consume(Order, "other", follow=False, move_to="1-1"))
 
 
+def test_a_consumer_that_fails_at_its_first_change_keeps_its_start(any_db):
+    Order = declare(any_db, feed=WEEK).Order
+    Order.create(id=1).update(total=1)
+
+    def fail_at_first_change(**options):
+        changes = rlj_om.consume(Order, "mailer", follow=False, **options)
+        with closing(changes):
+            return next(changes).kind
+
+    assert fail_at_first_change() == "insert"
+    assert rlj_om.status(Order)[0].consumers["mailer"] > 0
+    assert [change.kind for change in rlj_om.consume(Order, "mailer", follow=False)] == ["insert", "update"]
+    assert fail_at_first_change(move_to="oldest") == "insert"
+    assert [change.kind for change in rlj_om.consume(Order, "mailer", follow=False)] == ["insert", "update"]
+
+
+def test_a_consumer_that_does_not_wait_gets_the_deletes_of_expired_rows(any_db):
+    Order = declare(any_db, feed=WEEK).Order
+    Order.create(id=1, ttl=0.02)
+    time.sleep(0.03)
+    assert [change.kind for change in rlj_om.consume(Order, "mailer", follow=False)] == ["insert", "delete"]
+
+
 def test_a_standby_takes_over_and_the_old_consumer_is_fenced_off(each_backend, monkeypatch):
     shop = declare(each_backend, feed=WEEK)
     Order, Receipt = shop.Order, receipts(shop)
