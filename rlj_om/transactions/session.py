@@ -382,7 +382,7 @@ class Session:
         old = self.workspace
         is_workspace_stale = not stale_checks.isdisjoint(old.checks)
         if is_workspace_stale:
-            self.workspace, self._conclusive_checks = Workspace(self.catalog, old.hook_scope), {}
+            self.workspace, self._conclusive_checks = Workspace(self.catalog, old.hook_scope, old.draft.now), {}
             yield from self.workspace.rows(NO_WRITES, old.fetched)
         for read in self.reads:
             failed = stale_checks.intersection(read.checks)

@@ -53,7 +53,7 @@ class Workspace:
     It moves from one moment of the transaction to another by undoing and applying only the writes between.
     """
 
-    def __init__(self, catalog: Catalog, hook_scope: HookScope) -> None:
+    def __init__(self, catalog: Catalog, hook_scope: HookScope, earlier_time: int | None = None) -> None:
         self.catalog = catalog
         self.hook_scope = hook_scope
         self.known: dict[str, dict[str, Doc | None]] = defaultdict(dict)  # by a table's prefix: rows as stored
@@ -61,11 +61,16 @@ class Workspace:
         self.fetched: list[tuple[Table, Any]] = []
         self.bytes_fetched = 0
         self._explored: dict[tuple[str, Rule], set[Any]] = defaultdict(set)  # the parents whose children are known
-        self._start_draft()
+        self._start_draft(earlier_time)
 
-    def _start_draft(self) -> None:
-        """Begin an empty draft, with no writes applied."""
-        self.draft = UndoableDraft(self.catalog.server.now())
+    def _start_draft(self, earlier_time: int | None) -> None:
+        """Begin an empty draft, with no writes applied. `earlier_time` is that of the draft which it replaces.
+
+        Keeping that time gives the block's own rows the deadlines that they had, so that a repeated read finds them
+        unchanged. No expired row is shown for it, since only live ones are fetched.
+        """
+        # The server's time wins if it is less: the earlier draft then went by a client's clock that runs fast.
+        self.draft = UndoableDraft(checks.earliest((earlier_time, self.catalog.server.now())))
         self._applied = [NO_WRITES]  # each moment that the draft has passed through, up to its present one
         self._marks = [0]  # the draft's mark at each of those
 
@@ -85,7 +90,7 @@ class Workspace:
                 intents = [moment.last for moment in pending]
                 related = (yield from batches.related_stores(catalog, intents)) if intents else RelatedStores()
                 if any(self.draft.related.get(prefix, store) is not store for prefix, store in related.items()):
-                    self._start_draft()  # a table's record has changed
+                    self._start_draft(self.draft.now)  # a table's record has changed
                     continue
                 written = []
                 for intent in intents:

@@ -67,6 +67,17 @@ def test_a_row_that_expires_is_a_change(bank, size):
         Account.create(id=3)
 
 
+def test_a_time_to_live_that_the_block_gave_is_no_change_when_its_reads_are_repeated(bank):
+    Account, account = bank.Account, bank.Account.get(1)
+    with transaction() as tx:
+        tx.update(account, balance=Account.balance + 1)
+        Account.create(id=3, owner="lease", ttl=60)
+        assert Account.find(Account.owner == "lease").one() == Account.get(3)
+        time.sleep(0.003)  # deadlines are in milliseconds
+        elsewhere(Account.find(Account.id == 1).update, balance=50)
+    assert account.balance == 51 and Account.get(3).ttl() is not None
+
+
 def test_a_write_that_read_nothing_does_not_conflict(bank):
     Account, account = bank.Account, bank.Account.get(1)
     with transaction() as tx:
