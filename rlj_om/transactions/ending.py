@@ -30,9 +30,9 @@ class Ending:
     def commit(self) -> Op[None]:
         """Recheck the reads of every session, and apply the writes. After an error, roll everything back."""
         writing = self._block.writing_session if self._block.all_writes.length else None
-        if writing:
-            tracing.note_model(self._block.all_writes.intents()[0].table.name)
         try:
+            if writing:
+                tracing.note_model((yield from self._block.all_writes.all_intents())[0].table.name)
             if writing and (yield from for_tenant_of(writing, tables_with_hooks(writing, self._block.all_writes))):
                 yield from self._commit_with_hooks(writing)
             else:

@@ -35,6 +35,15 @@ class WriteHistory:
             writes = writes.previous
         return intents[::-1]
 
+    def all_intents(self) -> Op[list[Intent]]:
+        """Return every write in order. Walking a long history is slow, so it gets a turn of an event loop to itself."""
+        if self.length <= BATCH:
+            return self.intents()
+        yield YIELD_TO_LOOP
+        intents = self.intents()
+        yield YIELD_TO_LOOP
+        return intents
+
     def starts_with(self, earlier: WriteHistory) -> bool:
         """Return whether this history is `earlier`, or continues it."""
         writes = self

@@ -33,7 +33,7 @@ _RowChange = tuple[Table, Store, Doc | None, Doc | None, Context]
 
 def tables_with_hooks(session: Session, writes: WriteHistory) -> Op[dict[str, Table]]:
     """Return, by key prefix, the tables whose `on_write` these writes may call."""
-    intents, catalog = writes.intents(), session.catalog
+    intents, catalog = (yield from writes.all_intents()), session.catalog
     if not intents:
         return {}
     return hooked_tables((yield from catalog.with_retries(partial(batches.related_stores, catalog, intents))), intents)

@@ -243,7 +243,7 @@ class Session:
 
         `is_implicit` marks a transaction that is one call of ours, and has run none of the user's code since it read.
         """
-        intents, self._committing, self._attachments = writes.intents(), writes, attachments
+        intents, self._committing, self._attachments = (yield from writes.all_intents()), writes, attachments
         self._has_hooks = yield from self.catalog.with_retries(partial(self._any_calls_hook, intents))
         if intents and not (siblings or attachments or self.reads or self.workspace.checks or self._has_hooks):
             yield from batches.write_atomically(self.catalog, intents, reservation=self.reservation)
