@@ -209,6 +209,7 @@ class Block:
             yield from session.forget_reads()
         if not self._collector_settings:
             return
+        yield YIELD_TO_LOOP  # the commit has just freed its own copies of the rows
         for session in sessions.values():
             yield from session.workspace.free_in_chunks()
         self.hook_contexts.clear()

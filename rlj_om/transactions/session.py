@@ -29,7 +29,7 @@ from rlj_om.transactions.footprints import Footprint, IndexCounts
 from rlj_om.transactions.history import NO_WRITES, WriteHistory
 from rlj_om.transactions.workspace import HookScope, WantedRows, Workspace, hook_test
 from rlj_om.wire.collector import run_in_thread
-from rlj_om.wire.effects import Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, expiry, late_values
 from rlj_om.write.commit import PipelineRunner
@@ -356,6 +356,8 @@ class Session:
 
         write = yield from run_in_thread(made, len(intents) > batches.FEW)
         yield from write.run(self.pipeline_runner)
+        if len(intents) > batches.BATCH:  # its scripts have just been freed, and its rows are next
+            yield YIELD_TO_LOOP
         # Clear away expired rows, which the write or an earlier call has found to be due.
         if write.shards_to_sweep or self.catalog.next_expiry_by_table:
             yield from expiry.sweep(self.catalog, write.shards_to_sweep)

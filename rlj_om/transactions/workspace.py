@@ -84,6 +84,9 @@ class Workspace:
             for table, value in wanted:
                 store = catalog.bound_stores.get(table) or (yield from catalog.bind(table))
                 places.append((store, store.key_text(value), table, value))
+            while len(self._applied) > writes.length + 2 * batches.BATCH:  # undoing many at once would hold a loop
+                self._undo_to(len(self._applied) - batches.BATCH)
+                yield YIELD_TO_LOOP
             while True:
                 # A moment is the history up to one write, which is its `last`.
                 pending = self._undo_all_but(writes)
@@ -107,8 +110,8 @@ class Workspace:
     def free_in_chunks(self) -> Op[None]:
         """Free its rows a few at a time, since freeing many at once would hold an event loop."""
         yield from self.draft.free_in_chunks()
-        yield from batches.free_in_chunks(self._applied)
-        yield from batches.free_in_chunks(self.checks)
+        for held in (self._applied, self._marks, self.checks, self.fetched):
+            yield from batches.free_in_chunks(held)
 
     def has(self, store: Store, value: Any) -> bool:
         """Return whether the row with this primary key has been fetched, or found absent."""
