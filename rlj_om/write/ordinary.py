@@ -232,6 +232,8 @@ def _script_call(
     if group[0].intent.table.triggers.auto_key and (
         guessed := [p.intent.primary_key for p in group if p.intent.has_guessed_key]
     ):
+        if max(guessed) - min(guessed) >= len(set(guessed)):  # another thread holds a key between, which would be lost
+            return None
         # The sequence must stand just before those keys, and is moved past them.
         expected.append((str(min(guessed) - 1), "HGET", shard.prefix + keys.META, "sequence"))
         commands.add("HSET", shard.prefix + keys.META).extend(("sequence", str(max(guessed))))
