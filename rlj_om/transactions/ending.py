@@ -31,9 +31,7 @@ class Ending:
         """Recheck the reads of every session, and apply the writes. After an error, roll everything back."""
         writing = self._block.writing_session if self._block.all_writes.length else None
         try:
-            if writing:
-                tracing.note_model((yield from self._block.all_writes.all_intents())[0].table.name)
-            if writing and (yield from for_tenant_of(writing, tables_with_hooks(writing, self._block.all_writes))):
+            if writing and (yield from self._note_model_and_find_hooks(writing)):
                 yield from self._commit_with_hooks(writing)
             else:
                 yield from self._commit_sessions()
@@ -44,6 +42,12 @@ class Ending:
             raise
         self._tell_next_caller(self._block.all_writes)
         yield from self._block.contender.reservation.release()
+
+    def _note_model_and_find_hooks(self, writing: Session) -> Op[bool]:
+        """Name the first written model in the trace, and return whether any write may call an `on_write` hook."""
+        intents = yield from self._block.all_writes.all_intents()
+        tracing.note_model(intents[0].table.name)
+        return bool((yield from for_tenant_of(writing, tables_with_hooks(writing, intents))))
 
     def _commit_sessions(self) -> Op[None]:
         """Recheck the sessions that have only read, and then commit the one that has written."""

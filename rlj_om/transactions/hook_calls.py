@@ -31,9 +31,9 @@ RowName = tuple[str, str]  # a table's key prefix, and a row's key
 _RowChange = tuple[Table, Store, Doc | None, Doc | None, Context]
 
 
-def tables_with_hooks(session: Session, writes: WriteHistory) -> Op[dict[str, Table]]:
+def tables_with_hooks(session: Session, intents: list[Intent]) -> Op[dict[str, Table]]:
     """Return, by key prefix, the tables whose `on_write` these writes may call."""
-    intents, catalog = (yield from writes.all_intents()), session.catalog
+    catalog = session.catalog
     if not intents:
         return {}
     return hooked_tables((yield from catalog.with_retries(partial(batches.related_stores, catalog, intents))), intents)
@@ -63,7 +63,7 @@ class HookCalls:
         """Call the hooks, round after round, until a round has written nothing."""
         for _ in range(_MOST_ROUNDS):
             writes = self._writes()
-            tables = yield from tables_with_hooks(self._session, writes)
+            tables = yield from tables_with_hooks(self._session, (yield from writes.all_intents()))
             yield from self._read_changed_rows(writes, tables)
             changes = self._new_changes(writes, tables)
             if changes:  # off an event loop, since a hook's calls block
