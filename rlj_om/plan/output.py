@@ -13,30 +13,35 @@ from itertools import groupby
 
 from rlj_om.expr.aggregates import SUM_CONTEXT
 from rlj_om.expr.compile import Bind, CodeBuilder, tuple_of, value_converter
-from rlj_om.expr.nodes import Aggregate, SortKey, Term, single_value_kind
+from rlj_om.expr.nodes import Aggregate, Case, SortKey, Term, single_value_kind
 from rlj_om.plan.steps import Sorter
+from rlj_om.plan.summaries import Weights
 from rlj_om.schema.tables.table import Source
 from rlj_om.schema.values import kinds
 
-Weights = Callable[[Aggregate], tuple[str, str]]  # see Summary.weights
+Weigher = Callable[[CodeBuilder, Aggregate], Weights]
 
 
-def _accumulator(code: CodeBuilder, node: Aggregate, at: int, weights: Weights) -> tuple[str, list[str], str]:
+def _accumulator(code: CodeBuilder, node: Aggregate, at: int, weigh: Weigher) -> tuple[str, list[str], str]:
     """Return the source of an aggregate kept at s[at] and s[at + 1]: its first state, its update and its result.
 
     The aggregate function gives three templates. In them `a` and `b` are its two places, and `plain` is the value in
-    comparable form. One row may stand for a group, so `weights` gives source for how many values it has (`rows`) and
+    comparable form. One row may stand for a group, so `weigh` gives source for how many values it has (`rows`) and
     how often it counts in a sum (`times`).
     """
     convert = node.term and value_converter(node.term)
     names = {"a": f"s[{at}]", "b": f"s[{at + 1}]", "plain": f"{code.constant(convert)}(v)" if convert else "v"}
-    names["rows"], times = weights(node)
+    if isinstance(node.term, Case) and node.term.kind is kinds.FLOAT:  # a group's exact total is not to be rounded yet
+        names["plain"] = f"(v if v.__class__ is Decimal else {names['plain']})"
+    names["rows"], times, applies = weigh(code, node)
     names["times"] = "" if times == "1" else f" * {times}"
     accumulator = node.function.accumulator(single_value_kind(node.term) if node.term else kinds.ANY)
     start, add, result = (text.format(**names) for text in accumulator)
     lines = add.splitlines()
     if node.term:
         lines = [f"v = {code.value(node.term)}", "if v is not None:", *(f" {line}" for line in lines)]
+    if applies:
+        lines = [f"if {applies}:", *(f" {line}" for line in lines)]
     return start, lines, result
 
 
@@ -46,13 +51,13 @@ def compile_grouping(
     aggregates: Sequence[Aggregate],
     width: int,
     within: list[str],
-    weights: Weights,
+    weigh: Weigher,
 ) -> tuple[Bind, Bind]:
     """Compile a function that adds rows to groups, and one that turns the groups into result rows.
 
     The rows have `width` items. In a subquery, `within` has the place of the outer row's number.
     """
-    parts = [_accumulator(code, node, 1 + 2 * number, weights) for number, node in enumerate(aggregates)]
+    parts = [_accumulator(code, node, 1 + 2 * number, weigh) for number, node in enumerate(aggregates)]
     state, results = "".join(f", {start}" for start, _, _ in parts), tuple_of(result for _, _, result in parts)
     items = [*within, *map(code.plain, keys)]
     key = items[0] if len(items) == 1 else tuple_of(items)

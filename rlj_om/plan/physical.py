@@ -15,13 +15,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlj_om.expr import nodes, wording
-from rlj_om.expr.compile import tuple_of
+from rlj_om.expr.compile import CodeBuilder, tuple_of
 from rlj_om.expr.nodes import Exists, Predicate, Subquery, ValueSet, has_subquery, sources_in, walk
 from rlj_om.plan import access, logical, ordering, output, rules, steps
 from rlj_om.plan.logical import JoinedTable, Operator
 from rlj_om.plan.pipeline import TableStepBuilder, lookup_rank
 from rlj_om.plan.seeks import WantedMatches, join_comparisons
 from rlj_om.plan.steps import IncludeStep, JoinStep, ReadStep
+from rlj_om.plan.summaries import Weights
 from rlj_om.schema.tables.table import Column, Source
 
 # The costs of joins that no equality serves. They go on from the ranks of access paths.
@@ -315,18 +316,17 @@ class PlanBuilder(TableStepBuilder):
                     self._project(terms, bare)
                 case logical.LogicalCount() if self.summarized:
                     # Only the number of the results is looked at.
-                    results = self.code().function("rs", f"return range(sum({self._weights(None)[0]} for r in rs))")
+                    results = self.code().function(
+                        "rs", f"return range(sum({self._weights(self.code(), None).rows} for r in rs))"
+                    )
                     self.steps.append(steps.ProjectStep(results=results))
 
-    def _weights(self, aggregate: nodes.Aggregate | None) -> tuple[str, str]:
-        """Return the source of `Summary.weights` for the aggregate: both are 1 unless a summary is read.
-
-        A summary's row stands for many. The two are how many values it gives, and how often it counts in a sum.
-        """
+    def _weights(self, code: CodeBuilder, aggregate: nodes.Aggregate | None) -> Weights:
+        """Return how the aggregate takes in a row: just once, unless a summary is read, whose rows stand for many."""
         fetch = self.summarized
         if not (fetch and fetch.summary):
-            return "1", "1"
-        return fetch.summary.weights(f"r[{self.positions[fetch.source]}]", aggregate)
+            return Weights()
+        return fetch.summary.weights(code, f"r[{self.positions[fetch.source]}]", aggregate)
 
     def _group(
         self, keys: Sequence[nodes.Term], aggregates: Sequence[nodes.Aggregate], within: list[str], description: str

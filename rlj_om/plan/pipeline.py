@@ -18,13 +18,13 @@ from rlj_om.backends.store import Store
 from rlj_om.expr import wording
 from rlj_om.expr.compile import CodeBuilder, tuple_of
 from rlj_om.expr.nodes import Predicate, Term, has_subquery, kind_of, sources_in
-from rlj_om.plan import access, bands, output, seeks, summaries
+from rlj_om.plan import access, bands, group_ends, output, seeks, summaries, table_usage
 from rlj_om.plan.access import AccessPath
 from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.matching import index_matches, is_unique
 from rlj_om.plan.seeks import Seek, WantedMatches, join_comparisons
 from rlj_om.plan.steps import JoinStep, Prefetch, ReadStep, Sorter, Step
-from rlj_om.plan.summaries import TableUsage
+from rlj_om.plan.table_usage import TableUsage
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.schema.values import kinds
@@ -123,7 +123,7 @@ class TableStepBuilder:
 
     def allow_summaries(self, graph: JoinGraph, only_exists: bool = False) -> None:
         """Let one of the graph's tables be read as groups of rows, where the query does not tell its rows apart."""
-        self.usages, self.graph = summaries.usages(graph, only_exists), None if only_exists else graph
+        self.usages, self.graph = table_usage.usages(graph, only_exists), None if only_exists else graph
 
     def branch(self) -> Self:
         """Return a builder for nested steps, which get this one's rows with each row's number added."""
@@ -178,7 +178,7 @@ class TableStepBuilder:
         `key` is the column by which a join looks the table up. With `whole`, reading every group will do.
         """
         if not self.summarized and (usage := self.usages.get(scan.source)):
-            fetch.summary = summaries.best_summary(fetch.store, scan, usage, key, whole)
+            fetch.summary = group_ends.best_summary(fetch.store, scan, usage, key, whole)
             self.summarized = fetch if fetch.summary else None
 
     def _is_better_sought(self, step: JoinStep, seek: Seek, column: Term | None, on: Sequence[Predicate]) -> bool:
@@ -206,7 +206,7 @@ class TableStepBuilder:
 
     def _counts_by_seek(self, step: JoinStep, seek: Seek, on: Sequence[Predicate]) -> bool:
         """Have the join count each left row's matches in the seek's index, if that will do. Return whether it does."""
-        usage = summaries.usages(self.graph, served=on).get(step.source) if self.graph and on else None
+        usage = table_usage.usages(self.graph, served=on).get(step.source) if self.graph and on else None
         summary = summaries.SeekCountSummary(seek, usage) if usage and not self.summarized else None
         if summary and summary.usable:
             step.summary, self.summarized = summary, step
@@ -263,7 +263,7 @@ class TableStepBuilder:
         if column and how == "equal" and not store.is_key(column.path):
             index = store.equal_index(column.path)
         is_sought = bool(seek and not band and self._is_better_sought(step, seek, column, on))
-        self._summarize_join(step, scan, key, is_sought)
+        self._summarize_join(step, scan, key, seek if is_sought else None)
         if seek and not band and len(on) > bool(key) and self._counts_by_seek(step, seek, on):
             is_sought = True
         if seek and is_sought:
@@ -289,20 +289,22 @@ class TableStepBuilder:
         references = [link for link in step.source.table.references if link.column.names == key.names]
         return isinstance(parent_key, Column) and any(parent_key.names == r.parent.source.key.names for r in references)
 
-    def _summarize_join(self, step: JoinStep, scan: Scan, key: Column | None, is_sought: bool) -> None:
+    def _summarize_join(self, step: JoinStep, scan: Scan, key: Column | None, seek: Seek | None) -> None:
         """Have a join read a summary, unless fetching one match for each row is cheaper.
 
         A usage has `any_row` if the number of rows does not matter, and `one_row` if one match settles an exists().
-        `is_sought` says that the join uses a seek.
+        `seek` is the one that the join uses, if any.
         """
         usage = self.usages.get(scan.source)
-        if usage and usage.any_row and not scan.conditions:
+        if usage and usage.extremes and seek and seek.first:  # that stops at the one row which is needed
+            return
+        if usage and usage.any_row and not (scan.conditions or usage.extremes):
             # Whether each row has a match is found in the script that reads them: for a few, or where that is cheap.
             cheap = usage.one_row and key and usage.columns == {key} and step.store.has_fast_single_row_lookup(key.path)
             if cheap or self.root_rank <= access.FEW:
                 return
         reads_most_rows = (step.method == "load" or self.root_rank == access.ALL) and not (
-            is_sought and step.make_match_filter
+            seek and step.make_match_filter
         )
         self._summarize(step, scan, key, whole=reads_most_rows)
 

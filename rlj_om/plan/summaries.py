@@ -29,84 +29,35 @@ import msgspec
 from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates
-from rlj_om.expr.compile import Params
-from rlj_om.expr.nodes import Aggregate, Param, Predicate, SortKey, Term, columns_in, source_in
-from rlj_om.plan import access, logical
+from rlj_om.expr.compile import CodeBuilder, Params
+from rlj_om.expr.nodes import Aggregate, Case, Param, Term, columns_in
+from rlj_om.plan import access
 from rlj_om.plan.counting import index_counter
-from rlj_om.plan.logical import JoinGraph, Scan
+from rlj_om.plan.logical import Scan
 from rlj_om.plan.matching import index_label, index_matches
 from rlj_om.plan.restrictions import AllowedValues, allowed_values
 from rlj_om.plan.seeks import Seek
+from rlj_om.plan.table_usage import TableUsage, filtered_columns
 from rlj_om.schema.records.entries import group_name
 from rlj_om.schema.records.record import Index, Path, rollup_paths
-from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import geo, kinds
 
 SummaryRequest = dict[str, Any]  # see summarize in lua/read/summary.lua
 Parse = Callable[[bytes], list[Any]]
 
 ROW_COUNT = "rlj_rows"  # the attribute of a summary row that says how many rows it stands for
-_ADDING = (aggregates.COUNT, aggregates.SUM, aggregates.AVG)
 
 
-class TableUsage(NamedTuple):
-    """All that a query wants of a table's rows, beyond the conditions on that table alone."""
+class Weights(NamedTuple):
+    """Python source for how an aggregate takes in a joined row, one of whose items may stand for a group."""
 
-    columns: set[Column]  # whose values it needs
-    summed: set[Column]  # of which it needs only the sum, and how many are not NULL
-    counted: set[Column]  # which are never NULL, and which it only counts
-    any_row: bool  # how many rows there are does not matter
-    one_row: bool  # the table is all of an `exists`, so one match for each key settles it
-    page_order: Sequence[SortKey] = ()  # where each value of `columns` gives one result, and only a page is wanted
+    rows: str = "1"  # how many values the row gives
+    times: str = "1"  # how often its value counts in a sum
+    applies: str | None = None  # the condition on which the row is taken in at all, if there is one
 
 
-def usages(graph: JoinGraph, only_exists: bool = False, served: Sequence[Predicate] = ()) -> dict[Source, TableUsage]:
-    """Return what the query needs of each table whose rows it does not tell apart, so that groups will do.
-
-    With `only_exists`, the graph is that of an exists(), which asks only whether there is a row. The conditions in
-    `served` need not be tested, since an index is to answer for them.
-    """
-    above = graph.above[0] if graph.above else None
-    wanted: Sequence[Aggregate] = ()
-    terms: Sequence[Term | Source] = ()
-    if isinstance(above, logical.LogicalGroup):
-        wanted, terms = above.aggregates, above.keys
-    elif isinstance(above, logical.LogicalDistinct):
-        terms = above.terms
-    elif not (only_exists or isinstance(above, logical.LogicalCount)):
-        return {}
-    additive = [item for item in wanted if item.function in _ADDING]
-    added_columns = {item: item.term for item in additive if isinstance(item.term, Column)}
-    other_aggregates = [item for item in wanted if item not in added_columns]
-    conditions = itertools.chain(graph.conditions, *(table.on for table in graph.tables))
-    read = set(columns_in(([test for test in conditions if test not in served], terms, other_aggregates)))
-    counts_rows = not all(item.function.ignores_repeats for item in wanted)
-    any_row_will_do = not (counts_rows or isinstance(above, logical.LogicalCount))
-    one_row_will_do = only_exists and len(graph.tables) == 1
-    found = {}
-    for source in (table.source for table in graph.tables):
-        own = {item for item in read if source_in(item) is source}
-        columns = {item for item in own if isinstance(item, Column)}
-        only_added = {item: c for item, c in added_columns.items() if c.source is source and c not in columns}
-        summed = {c for item, c in only_added.items() if item.function is not aggregates.COUNT or c.nullable}
-        counted = set(only_added.values()) - summed
-        counts_top_level_fields = all(len(column.path.steps) == 1 or column is source.key for column in counted)
-        tells_rows_apart = own != columns or source.key in columns  # it reads whole models, or their keys
-        if counts_top_level_fields and not tells_rows_apart:
-            page_order = _page_order(graph) if columns <= set(terms) else ()
-            found[source] = TableUsage(columns, summed, counted, any_row_will_do, one_row_will_do, page_order)
-    return found
-
-
-def _page_order(graph: JoinGraph) -> Sequence[SortKey]:
-    """Return the order of a query that gives a page of one table's groups, and drops none of them."""
-    match graph.above[1:]:
-        case [logical.LogicalSort(keys=keys, paged=True), *_] if len(graph.tables) == 1 and not graph.conditions:
-            return keys
-    return ()
-
-
-def _row_type(fields: list[tuple[str, Any]], usage: TableUsage) -> Any:
+def row_type(fields: list[tuple[str, Any]], usage: TableUsage) -> Any:
     """Define the class of a summary's rows. A column that is only counted reads as True, since it is never NULL."""
     present = {name: True for column in usage.counted for name in column.fields if name not in dict(fields)}
     return msgspec.defstruct("Group", fields, array_like=True, gc=False, namespace=present)
@@ -134,30 +85,40 @@ class Summary(ABC):
     _groups: Collection[Column | None] = ()  # what it groups by, if no two of its rows are of one group
 
     @abstractmethod
-    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
-        """Return what to ask the script for, or None where the indexes cannot serve these values."""
+    def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
+        """Return what to ask the script for, or None where the indexes cannot serve these values.
+
+        `groups_wanted` says that only so many groups are needed, from the start of the query's page order.
+        """
 
     @abstractmethod
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         """Return summary rows from the script's `docs` and `counts` for these `keys`. `parse` reads ordinary rows."""
 
-    def first_groups(self, count: int) -> SummaryRequest:
-        """Return what to add to a request where only this many results are needed, if that makes it cheaper."""
-        return {}
+    def end_rows(self, rows: list[Any]) -> list[Any]:
+        """Return summary rows for the ordinary ones that the script has sent for MIN and MAX."""
+        return []
 
     def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
         """Return summary rows less some of the rows that they stand for, or None if that cannot be worked out."""
         return None
 
-    def weights(self, place: str, aggregate: Aggregate | None) -> tuple[str, str]:
-        """Return source for how many values a joined row gives the aggregate, and how often it counts in a sum.
+    def weights(self, code: CodeBuilder, place: str, aggregate: Aggregate | None) -> Weights:
+        """Return how the aggregate takes in a joined row. `place` is the Python source that gives the summary row."""
+        return self._weights_of(code, place, aggregate.term if aggregate else None)
 
-        `place` is the Python source that gives the summary row.
-        """
-        if aggregate and isinstance(aggregate.term, Column) and aggregate.term in self.sums:
-            return f"getattr({place}, {values_name(aggregate.term.names[0])!r}, 1)", "1"
+    def _weights_of(self, code: CodeBuilder, place: str, term: Term | None) -> Weights:
+        """Return the weights of a term's value. That of a summed column is a total already, and any other is shared."""
+        if isinstance(term, Column) and term in self.sums:
+            return Weights(f"getattr({place}, {values_name(term.names[0])!r}, 1)")
+        if isinstance(term, Case) and not set(columns_in(term)).isdisjoint(self.sums):
+            rows, times, _ = self._weights_of(code, place, term.otherwise)
+            for test, result in reversed(term.branches):
+                own, is_picked = self._weights_of(code, place, result), code.test(test)
+                rows, times = f"{own.rows} if {is_picked} else {rows}", f"{own.times} if {is_picked} else {times}"
+            return Weights(f"({rows})", f"({times})")
         rows = f"getattr({place}, {ROW_COUNT!r}, 1)"
-        return rows, rows
+        return Weights(rows, rows)
 
     def results(self, place: str, keys: Sequence[Term], wanted: Sequence[Aggregate]) -> list[str] | None:
         """Return Python source for each aggregate, if a summary row is a whole group and holds them as they are."""
@@ -183,7 +144,7 @@ class RollupSummary(Summary):
 
     def __init__(self, store: Store, index: Index, scan: Scan, usage: TableUsage, key: Column | None) -> None:
         by, summed = rollup_paths(index)
-        read = {column.path: column for column in (*usage.columns, *_filtered_columns(scan))}
+        read = {column.path: column for column in (*usage.columns, *filtered_columns(scan))}
         sums = {column.path: column for column in usage.summed if column.path not in by}
         read |= {column.path: column for column in usage.summed if column.path in by}
         self.usable = (
@@ -222,10 +183,10 @@ class RollupSummary(Summary):
             exact: dict[str, Any] = {"int": int | None, "float": Decimal | None, "decimal": Decimal | None}
             fields += [(sums[path].names[0], exact[path.kind]) if path in sums else None for path in summed]
             fields += [(values_name(sums[path].names[0]), int) if path in sums else None for path in summed]
-        row = _row_type([field or (f"rlj_unused_{at}", msgspec.Raw) for at, field in enumerate(fields)], usage)
+        row = row_type([field or (f"rlj_unused_{at}", msgspec.Raw) for at, field in enumerate(fields)], usage)
         return msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
 
-    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+    def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
         """Ask for the groups that equalities name, or else for all, unless the `rival` lookup is far cheaper."""
         if self._named is None:
             return self._request | ({"rival": self._rival.parts(params)} if self._rival else {})
@@ -255,7 +216,7 @@ class KeptGroupsSummary(Summary):
     description = "the groups that are kept in this process"
 
     def __init__(self, store: Store, scan: Scan, usage: TableUsage) -> None:
-        by = usage.columns | _filtered_columns(scan)
+        by = usage.columns | filtered_columns(scan)
         self.sums, parsed = usage.summed - by, cast(_CachedTable, store).shareable
         self.usable = (
             all(parsed.issuperset(column.fields) and len(column.path.steps) == 1 for column in (*by, *self.sums))
@@ -270,7 +231,7 @@ class KeptGroupsSummary(Summary):
             "counted": frozenset(name for column in usage.counted for name in column.fields),
         }
 
-    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+    def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
         return self._request
 
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
@@ -292,9 +253,9 @@ class CountSummary(Summary):
         self.keyed, self.batch, self.description = key is not None, counter.batch, counter.description
         self._counter, self._any = counter, usage.any_row
         fields = [(key.names[0], _attribute_type(key))] if key else []
-        self._rows = list[_row_type([*fields, (ROW_COUNT, int)], usage)]  # type: ignore[misc]
+        self._rows = list[row_type([*fields, (ROW_COUNT, int)], usage)]  # type: ignore[misc]
 
-    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+    def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
         counted = self._counter.counted(params, keys if self.keyed else [None])
         return None if counted is None else {**counted, "any": self._any}
 
@@ -314,12 +275,12 @@ class SeekCountSummary(Summary):
     keyed = True
 
     def __init__(self, seek: Seek, usage: TableUsage) -> None:
-        self.usable = seek.is_exact and not (usage.columns or usage.summed)
+        self.usable = seek.is_exact and not (usage.columns or usage.summed or usage.extremes)
         if self.usable:
-            self._seek, self._row = seek, _row_type([("rlj_values", Any), (ROW_COUNT, int)], usage)
+            self._seek, self._row = seek, row_type([("rlj_values", Any), (ROW_COUNT, int)], usage)
             self.description = f"counts in {index_label(seek.match.index.store, seek.match.index.index)}"
 
-    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+    def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
         if not self._seek.has_exact_spans(params):
             return None
         return self._seek.match.count_request([self._seek.spans(params, values) for values in keys])
@@ -334,7 +295,7 @@ class _SampledSummary(Summary):
     def _keep_fields(self, columns: Iterable[Column], usage: TableUsage) -> None:
         """Define the summary's rows to have these columns' fields, and then the group's size."""
         self._names = list({name for column in columns for name in column.fields})
-        self._row = _row_type([(name, Any) for name in (*self._names, ROW_COUNT)], usage)
+        self._row = row_type([(name, Any) for name in (*self._names, ROW_COUNT)], usage)
 
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         found = zip(parse(docs), counts, strict=True)
@@ -354,7 +315,7 @@ class CircleSummary(_SampledSummary):
                 self._keep_fields([column], usage)
                 self.description = f"the cells in {index_label(store, index)}"
 
-    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+    def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
         """Ask for the index's cells that cover the circle, whose centre and radius are sent in radians."""
         centre, metres = params[self._centre.number], params[self._radius.number]
         if not 0 < metres < geo.HALF_WAY_ROUND / 2:  # towards the far side, rounding blurs distances
@@ -372,7 +333,7 @@ class DistinctValuesSummary(_SampledSummary):
         if usage.summed or not usage.columns:
             return
         for match in index_matches(store, scan.source, scan.conditions):
-            needed = usage.columns | _filtered_columns(
+            needed = usage.columns | filtered_columns(
                 Scan(scan.source, tuple(set(scan.conditions) - set(match.serves)))
             )
             columns = match.columns[
@@ -382,7 +343,7 @@ class DistinctValuesSummary(_SampledSummary):
                 self.usable, self._match = True, match
                 depth = match.index.tie_depth(len(columns))
                 self._request = {"index": match.index.name, "depth": depth, "any": usage.any_row}
-                self._keep_fields([*needed, *_filtered_columns(scan)], usage)
+                self._keep_fields([*needed, *filtered_columns(scan)], usage)
                 self._has_plain_values = all(map(_attribute_type, columns)) and needed >= set(
                     columns[match.equality_count :]
                 )
@@ -398,13 +359,11 @@ class DistinctValuesSummary(_SampledSummary):
                 self.description = f"counts in {index_label(store, match.index.index)}"
                 break
 
-    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+    def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
         spans = self._match.spans(params)
         is_usable = len(spans) <= 2 * KEYS_IN_A_PART and self._match.has_exact_spans(params)
-        return {**self._request, "spans": spans} if is_usable else None
-
-    def first_groups(self, count: int) -> SummaryRequest:
-        return {**self._page_direction, "most": count} if self._page_direction else {}
+        page = {**self._page_direction, "most": groups_wanted} if groups_wanted and self._page_direction else {}
+        return {**self._request, **page, "spans": spans} if is_usable else None
 
     def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
         return _without_rows(groups, rows, self._grouped_by) if self._has_plain_values else None
@@ -421,13 +380,8 @@ def _without_rows(groups: list[Any], rows: list[Any], names: Sequence[str]) -> l
     return [group for group in groups if getattr(group, ROW_COUNT)]
 
 
-def _filtered_columns(scan: Scan) -> set[Column]:
-    """Return the columns that the scan's conditions name."""
-    return {item for item in columns_in(scan.conditions) if isinstance(item, Column)}
-
-
-def best_summary(store: Store, scan: Scan, usage: TableUsage, key: Column | None, whole: bool) -> Summary | None:
-    """Return the cheapest summary that serves the query, if there is one.
+def best_totals(store: Store, scan: Scan, usage: TableUsage, key: Column | None, whole: bool) -> Summary | None:
+    """Return the cheapest summary that has the query's groups, counts and sums, if there is one.
 
     `key` is the column by which a join looks the table up. With `whole`, reading every group will do.
     """

@@ -43,18 +43,21 @@ def fetch_summary(
     """
     summary, snapshot = fetch.summary, execution.snapshot
     assert summary
-    request = summary.request(execution.params, keys)
     if fetch.store.is_in_memory:
-        groups = yield from snapshot.groups_in_memory(fetch, shard, request)
+        groups = yield from snapshot.groups_in_memory(fetch, shard, summary.request(execution.params, keys))
         return None if groups is None else (fetch.filter_rows(execution.params, groups), [])
     changed = snapshot.changed_keys(shard)
-    if request is None or changed is None or len(changed) > MAX_CHANGED_ROWS or not snapshot.may_summarize:
+    if changed is None or len(changed) > MAX_CHANGED_ROWS or not snapshot.may_summarize:
+        return None
+    groups_wanted = None
+    if execution.rows_needed and not isinstance(fetch, JoinStep):
+        groups_wanted = execution.rows_needed + len(changed)  # each changed row may empty a group
+    request = summary.request(execution.params, keys, groups_wanted)
+    if request is None:
         return None
     request = {**request, "shard": snapshot.slots[shard.slot].index(shard) + 1, "changed": changed}
     if changed and not summary.keyed:  # they are to be taken out of the counts, which must then be exact
         request["any"] = False
-    if execution.rows_needed and not isinstance(fetch, JoinStep):
-        request |= summary.first_groups(execution.rows_needed + len(changed))  # each changed row may empty a group
     request["takes_foreign_rows"] = not (snapshot.is_in_transaction or isinstance(fetch, JoinStep))
     reply = yield from snapshot.receive((yield from snapshot.send(shard.slot, [], ahead=False, summary=request)))
     if reply.summary is None:
@@ -74,6 +77,9 @@ def fetch_summary(
         return None
     if summary.needs_filtering:
         rows = fetch.filter_rows(execution.params, rows)
+    if found.end_rows:
+        end_rows = parse_page(store, join_page(found.end_rows), fetch.parse)
+        rows += summary.end_rows(fetch.filter_rows(execution.params, end_rows))
     if found.foreign_rows:  # each stands for itself
         rows += fetch.filter_rows(execution.params, parse_page(store, join_page(found.foreign_rows), fetch.parse))
         execution.from_summary = False

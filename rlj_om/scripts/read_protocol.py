@@ -123,6 +123,7 @@ class SummaryReply(NamedTuple):
     docs: list[bytes] | None  # a rollup's totals, or a row for each count
     counts: list[int] | None
     unsettled: bytes  # the rows that have changed since the instant, as they are now
+    end_rows: list[bytes] | None  # those with each group's least or greatest values
     unconfirmed: list[Any] | None  # an UnreadRows, which must be there for the figures to stand
     foreign_rows: list[bytes] | None  # those that other libraries have added, which the figures leave out
 

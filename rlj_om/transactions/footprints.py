@@ -157,7 +157,7 @@ class Footprint(Snapshot):
         """
         if self._clocks[shard.slot]:
             return False
-        docs, counts = reply.docs or [], reply.counts or []
+        docs, counts = [*(reply.docs or ()), *(reply.end_rows or ())], reply.counts or []
         asked = {name: value for name, value in request.items() if name != "rival"}  # which might now look cheaper
         text = b"\n".join([",".join(map(str, counts)).encode(), reply.unsettled, *docs])
         check = Check(shard, Recheck(counted=asked, digests=[sha1(text, usedforsecurity=False).hexdigest()]))

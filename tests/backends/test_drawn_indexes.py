@@ -86,8 +86,9 @@ class Market:
         sql = [f"sale.{field} {'desc' * bool(sign)}" for sign, field in zip(signs, fields, strict=True)]
         return list(map(operator.add, signs, fields)), ", ".join([*sql, "sale.id"])
 
-    def aggregates(self):
-        Sale = self.Sale
+    def aggregates(self, ends):
+        """Some aggregates, and the same in SQL. Half the time they include a MIN or MAX of one of the `ends`."""
+        Sale, chance = self.Sale, self.chance
         choices = {
             "count(*)": func.count(),
             "count(sale.id)": func.count(Sale.id),
@@ -97,16 +98,23 @@ class Market:
             "avg(units)": func.avg(Sale.units),
             "sum(shopid)": func.sum(Sale.shopid),
             "count(distinct shopid)": func.count_distinct(Sale.shopid),
+            "sum(iif(shopid > 1, price, 0))": func.sum(func.case((Sale.shopid > 1, Sale.price), else_=0)),
+            "avg(iif(shopid = 2, 7, units))": func.avg(func.case((Sale.shopid == 2, 7), else_=Sale.units)),
+            "count(iif(shopid < 3, price, null))": func.count(func.case((Sale.shopid < 3, Sale.price))),
         }
-        names = self.chance.choice([["count(*)"], self.chance.sample(list(choices), self.chance.randint(1, 2))])
-        return [choices[name] for name in names], ", ".join(names)
+        names = chance.choice([["count(*)"], chance.sample(list(choices), chance.randint(1, 2))])
+        if ends and chance.random() < 0.5:
+            pairs = [(chance.choice(["min", "max"]), chance.choice(ends)) for _ in range(chance.randint(1, 2))]
+            extremes = {f"{end}(sale.{field})": getattr(func, end)(getattr(Sale, field)) for end, field in pairs}
+            choices, names = choices | extremes, chance.choice([[], names]) + list(extremes)
+        return [choices[name] for name in names], "\n, ".join(names)
 
     def questions(self):
         """For each shape: a function that gives rows, its SQL and values, and whether their order counts."""
         chance, Shop, Sale = self.chance, self.Shop, self.Sale
         tests, where, values, free = self.filter(layout := chance.choice(LAYOUTS))
         found, rows = Sale.find(*tests), f"from sale where {where}"
-        (keys, order), (selected, names) = self.order(free), self.aggregates()
+        (keys, order), (selected, names) = self.order(free), self.aggregates(free[:2])
         offset, limit = chance.choice([0, 0, 1, 3, 17, 60, 500]), chance.choice([0, 1, 2, 5, 30])
         page = found.sort_by(*keys).limit(limit)
 
@@ -144,6 +152,7 @@ class Market:
 
         tests, where, values, free = self.filter(chance.choice([(), (), ("made",), ("kind",)]))
         on, (keys, order) = f"sale.shopid = shop.id and {where}", self.order(free or ("made",))
+        selected, names = self.aggregates(["made"])
         for join, word in ((Shop.find().left_join, "left join"), (Shop.find().join, "join")):
             joined, by = join(Sale, *tests), chance.choice(["id", "city"])
             grouped = joined.group_by(getattr(Shop, by)).select(getattr(Shop, by), *selected)
@@ -164,7 +173,7 @@ class Market:
                 False,
             )
         each = Sale.find(Sale.shopid == Shop.id, *tests).select(selected[0]).scalar()
-        first = names.partition(", ")[0]
+        first = names.partition("\n")[0]
         yield (
             Shop.find().select(Shop.id, each).all,
             f"select id, (select {first} from sale where {on}) from shop",

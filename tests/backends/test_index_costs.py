@@ -89,6 +89,28 @@ def test_groups_and_joins_read_no_children(market, traffic):
     assert "from the rollup by shopid that sums price, units" in units.explain()
 
 
+def test_the_ends_of_groups_cost_a_row_each(market, traffic):
+    Shop, Sale = market
+    first, last = sales.START, sales.START.replace(day=12)
+    least, greatest = func.min(Sale.made), func.max(Sale.made)
+    by_shop, of_shops = Sale.find().group_by(Sale.shopid), Shop.find().left_join(Sale).group_by(Shop.id)
+    sums = [sum(range(shop, ROWS, 5)) for shop in range(5)]
+    for query, expected, scripts, rows in [
+        (by_shop.select(greatest), [(last,)] * 5, 1, 5),
+        (by_shop.where(col(Sale.shopid).in_([1, 3, 9])).select(least, greatest), [(first, last)] * 2, 1, 4),
+        (by_shop.select(Sale.shopid, greatest).sort_by("-shopid").limit(2), [(4, last), (3, last)], 1, 2),
+        (by_shop.select(func.sum(Sale.price), greatest).sort_by("shopid"), [(n, last) for n in sums], 1, 5),
+        (of_shops.select(greatest).sort_by("id"), [(last,)] * 5 + [(None,)], 2, 11),
+        (of_shops.select(func.count(Sale.id), least).sort_by("id"), [(120, first)] * 5 + [(0, None)], 2, 11),
+        (Sale.find(Sale.state == "a").select(least, greatest, func.count()), [(first, last, 300)], 1, 2),
+        (Sale.find().select(func.max(Sale.id), func.min(Sale.price), func.count()), [(599, 0, ROWS)], 1, 2),
+        (Sale.find().select(func.sum(Sale.price), func.max(Sale.price)), [(sum(sums), 599)], 1, 1),
+    ]:
+        with rlj_om.trace() as calls:
+            assert cost(traffic, query.all)[:2] == (expected, scripts)
+        assert calls[0].rows_read == rows, query.explain()
+
+
 def test_an_include_reads_only_the_first_of_each(market, traffic):
     Shop, _ = market
     query = Shop.find().sort_by("id").include(Shop.sales.sort_by("-made").limit(2))

@@ -17,6 +17,8 @@ STATEMENTS = [
     ("select shop, count(*) from sale group by shop order by 1", {"id": 0, "shop": 1}),
     ("select day, count(*) from sale group by day order by 1 desc limit 2", {"id": 399, "day": 5}),
     ("select min(day), max(day) from sale", {"id": 900, "day": 500}),
+    ("select min(day), max(id), count(*) from sale", {"id": 1, "day": -1}),
+    ("select shop, max(day), count(*) from sale group by shop order by 1", {"id": 1, "shop": 1, "day": 700}),
     ("select id, (select count(*) from sale where shop = shop.id) from shop order by 1", {"id": 900, "shop": 2}),
     ("select state, sum(price) from sale group by state order by 1", {"id": 0, "price": 5}),
 ]
@@ -38,6 +40,7 @@ def models(each_backend):
         note: str = ""
 
         class Meta:
+            indexes = [("shop", "day")]
             rollups = [Rollup(by="state", sum="price")]
 
     Shop.add(Shop(id=key) for key in range(4))

@@ -13,6 +13,7 @@
 --   lib/common.lua: call
 --   read/circles.lua: rows_in_circle
 --   read/exact_counts.lua: count_rows, is_countable, is_index_exact, may_have_lost_rows, span_size
+--   read/group_ends.lua: group_end_rows
 --   read/replies.lua: fetch_page, without_absent
 --   read/shared.lua: lookup_size, table_size, unread_rows
 --   read/windows.lua: after_prefix, fetch_member_rows, tie_prefix
@@ -122,12 +123,15 @@ end
 -- Returns a SummaryReply for one of the requests above or one for `count_rows`, or false if indexes cannot answer.
 -- The reply also has `unsettled`, the changed rows, and `unconfirmed`, the rows whose existence may still be in doubt.
 -- If the request `takes_foreign_rows`, the figures may leave out `foreign_rows`, which other libraries have added.
+-- Any request may also list `ends` for read/group_ends.lua, and with `only_ends` it asks for nothing else.
 local function summarize(shard, asked)
   local summary
   shard.cache.may_confirm_later = true
   shard.cache.takes_foreign_rows = asked.takes_foreign_rows and (shard.cache.changed_rows or 0) == 0
   if (shard.cache.changed_rows or 0) > MAX_CHANGED_ROWS then
     return false
+  elseif asked.only_ends then
+    summary = {}
   elseif asked.rollup then
     summary = rollup_totals(shard, asked)
   elseif asked.circle then
@@ -139,7 +143,11 @@ local function summarize(shard, asked)
     local counts = count_rows(shard, asked, asked.any)
     summary = counts and { counts = counts }
   end
-  if not summary then
+  if summary and asked.ends then
+    --#include read/group_ends
+    summary.end_rows = group_end_rows(shard, asked.ends, asked.changed or {}, MOST_GROUPS)
+  end
+  if not summary or asked.ends and not summary.end_rows then
     return false
   end
   summary.unsettled = fetch_changed_rows(shard, asked.changed or {})

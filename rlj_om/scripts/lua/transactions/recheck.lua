@@ -91,6 +91,9 @@ local function summary_digest(shard, asked)
     return nil
   end
   local docs, counts, changed_rows = reply[1] or {}, reply[2] or {}, reply[3] -- the first fields of a SummaryReply
+  for _, end_row in ipairs(reply[4] or {}) do
+    docs[#docs + 1] = end_row
+  end
   local head = table.concat(counts, ',') .. '\n' .. changed_rows
   return redis.sha1hex(docs[1] and head .. '\n' .. table.concat(docs, '\n') or head)
 end

@@ -1,0 +1,139 @@
+"""A summary for MIN and MAX: the row at one end of each group in a sorted index, beside any counts and sums.
+
+A summary is a way to read a table as groups of rows, where each summary row says how many rows it stands for. An end
+row stands for none, since the counts and sums include it already. It is there only for its least or greatest value.
+
+A `Scan` is a table with the conditions on that table alone. A span is a stretch of a sorted index, given by its low and
+high ends. An `IndexMatch` is a sorted index fitted to conditions: it `serves` some of them, and equalities hold its
+first `equality_count` fields. `key` is the column by which a join looks the table up, if one does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rlj_om.backends.commands import KEYS_IN_A_PART
+from rlj_om.backends.store import Store
+from rlj_om.expr import aggregates
+from rlj_om.expr.compile import CodeBuilder, Params
+from rlj_om.expr.nodes import Aggregate
+from rlj_om.plan import summaries
+from rlj_om.plan.logical import Scan
+from rlj_om.plan.matching import IndexMatch, composite_key_matches, index_label, index_matches
+from rlj_om.plan.summaries import ROW_COUNT, Parse, Summary, SummaryRequest, Weights
+from rlj_om.plan.table_usage import TableUsage, filtered_columns
+from rlj_om.schema.tables.table import Column
+from rlj_om.schema.values import kinds
+
+_KEYS_IN_A_REQUEST = 500  # of a join. One script must be able to fetch a row for each
+_MOST_SPANS = KEYS_IN_A_PART
+
+
+class _End:
+    """Where an index has each group's row with the least or the greatest value of its field at `position`."""
+
+    def __init__(self, match: IndexMatch, position: int, item: Aggregate, usage: TableUsage) -> None:
+        self.match = match
+        field, is_greatest = match.index.fields[position], item.function is aggregates.MAX
+        # Equalities give each group a span, unless further fields come before this one.
+        self.has_groups_within_spans = position > match.equality_count
+        self._request = {"index": match.index.name, "depth": position, "at_high_end": is_greatest != field.descending}
+        self._request["has_groups_within_spans"] = self.has_groups_within_spans
+        if match.columns[position].nullable and not is_greatest:
+            self._request["null"] = field.token(None) + field.end
+        order = match.order(usage.page_order)
+        is_one_run = match.serves_all_conditions and not match.has_several_spans
+        is_in_page_order = is_one_run and self.has_groups_within_spans and order.agreeing_fields >= position
+        self._page_direction = {"reverse": order.reverse} if is_in_page_order else None
+
+    def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None) -> SummaryRequest | None:
+        """Return what to ask the script for, or None if the constants make too many spans."""
+        if not self.match.has_exact_spans(params):
+            return None
+        spans = [end for key in keys for end in self.match.spans(params, key)]
+        page = {**self._page_direction, "most": groups_wanted} if groups_wanted and self._page_direction else {}
+        return {**self._request, **page, "spans": spans} if len(spans) <= 2 * _MOST_SPANS else None
+
+
+def _find_end(store: Store, scan: Scan, usage: TableUsage, key: Column | None, item: Aggregate) -> _End | None:
+    """Find an index in which an aggregate's column follows all those by which the rows are grouped or filtered."""
+    column, found = usage.extremes[item], []
+    matches = list(index_matches(store, scan.source, scan.conditions, key))
+    if not key:
+        matches += composite_key_matches(store, scan.source, scan.conditions)[:1]
+    for match in matches:
+        if column not in match.columns[match.equality_count :]:
+            continue
+        position = match.columns.index(column)
+        unserved = tuple(condition for condition in scan.conditions if condition not in match.serves)
+        needed = usage.columns | filtered_columns(Scan(scan.source, unserved))
+        # One row speaks for its group, which it could not if the index took different values for the same.
+        is_told_apart = not any(other.path.fold or other.kind is kinds.GEO for other in needed)
+        has_no_needless_field = set(match.columns[match.equality_count : position]) <= needed | filtered_columns(scan)
+        is_grouped_alike = needed <= set(match.columns[:position]) and has_no_needless_field and is_told_apart
+        if is_grouped_alike and match.index.fields[position].ordered:
+            found.append(_End(match, position, item, usage))
+    return min(found, key=lambda end: end.has_groups_within_spans, default=None)
+
+
+class SummaryWithEnds(Summary):
+    """A summary with an end row of each group for each MIN or MAX, after the `totals` if the query also needs those."""
+
+    def __init__(self, store: Store, scan: Scan, usage: TableUsage, key: Column | None, totals: Summary | None) -> None:
+        found = [_find_end(store, scan, usage, key, item) for item in usage.extremes]
+        self.usable = all(found)
+        if not self.usable:
+            return
+        self._ends, self._totals, self._extremes = [end for end in found if end], totals, usage.extremes
+        self.keyed, self.batch = key is not None, min(_KEYS_IN_A_REQUEST, totals.batch if totals else KEYS_IN_A_PART)
+        self.needs_filtering = bool(totals and totals.needs_filtering)
+        self.sums = totals.sums if totals else ()
+        self._names = list({name for column in (*usage.columns, *usage.extremes.values()) for name in column.fields})
+        self._row = summaries.row_type([(name, Any) for name in (*self._names, ROW_COUNT)], usage)
+        indexes = " and ".join(dict.fromkeys(index_label(store, end.match.index.index) for end in self._ends))
+        self.description = f"{f'{totals.description}, with ' if totals else ''}the ends of each group in {indexes}"
+
+    def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
+        totals = self._totals.request(params, keys, groups_wanted) if self._totals else {"only_ends": True}
+        ends = [end.request(params, keys if self.keyed else [None], groups_wanted) for end in self._ends]
+        return None if totals is None or None in ends else {**totals, "ends": ends}
+
+    def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
+        return self._totals.rows(docs, counts, keys, parse) if self._totals else []
+
+    def end_rows(self, rows: list[Any]) -> list[Any]:
+        return [self._row(*[getattr(row, name) for name in self._names], 0) for row in rows]
+
+    def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
+        """Take the rows out of the totals. None of them is an end row, since the script passes over changed rows."""
+        ends = [group for group in groups if getattr(group, ROW_COUNT, None) == 0]
+        totals = [group for group in groups if getattr(group, ROW_COUNT, None) != 0]
+        left = self._totals.without(totals, rows) if self._totals else totals
+        return None if left is None else left + ends
+
+    def weights(self, code: CodeBuilder, place: str, aggregate: Aggregate | None) -> Weights:
+        """Keep the totals from MIN and MAX, and the end rows from whatever counts. An ordinary row goes to both."""
+        weights = super().weights(code, place, aggregate)
+        if aggregate in self._extremes:
+            return weights._replace(applies=f"not getattr({place}, {ROW_COUNT!r}, 0)")
+        if aggregate and not aggregate.function.ignores_repeats:
+            return weights._replace(applies=f"getattr({place}, {ROW_COUNT!r}, 1)")
+        return weights
+
+
+def best_summary(store: Store, scan: Scan, usage: TableUsage, key: Column | None, whole: bool) -> Summary | None:
+    """Return the cheapest summary that serves the query, with end rows for its MIN and MAX where indexes have them.
+
+    With `whole`, reading every group will do.
+    """
+    if usage.extremes and not store.is_in_memory and store.reads_as_indexed(scan.source.table):
+        totals = None if usage.any_row else summaries.best_totals(store, scan, usage, key, whole)
+        # The ends must be those of the same groups as the totals: of a join's keys, or all.
+        may_be_keyed = key is not None and (totals.keyed if totals else usage.any_row)
+        may_be_whole = whole and (not totals.keyed if totals else usage.any_row)
+        for own_key in [key] * may_be_keyed + [None] * may_be_whole:
+            if (summary := SummaryWithEnds(store, scan, usage, own_key, totals)).usable:
+                return summary
+    by_values = usage.with_every_value_for_extremes()
+    return by_values and summaries.best_totals(store, scan, by_values, key, whole)
