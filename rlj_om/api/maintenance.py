@@ -19,6 +19,7 @@ from rlj_om.maintenance import status as describing
 from rlj_om.maintenance.checking import check as checking
 from rlj_om.maintenance.migrating import migrate as migrating
 from rlj_om.maintenance.migrating import rewrite as rewriting
+from rlj_om.maintenance.migrating.rewrite import IfUnsure
 from rlj_om.maintenance.status import TableStatus
 from rlj_om.maintenance.steps.jobs import Problem, Progress
 from rlj_om.maintenance.steps.row_transforms import RowFunction
@@ -88,7 +89,12 @@ def _convert(backend: Backend, models: tuple[type[Any], ...], progress: Progress
 
 
 def _rewrite(
-    model: type[Any], function: RowFunction, name: str | None, drop: bool, progress: Progress | None
+    model: type[Any],
+    function: RowFunction,
+    name: str | None,
+    if_unsure: IfUnsure,
+    drop: bool,
+    progress: Progress | None,
 ) -> Op[int]:
     refuse_in_transaction("rewrite")
     table = table_of(model)
@@ -96,7 +102,9 @@ def _rewrite(
         raise QueryError("rewrite() takes a model, and a plain function from a stored row's dict to the new one.")
     if name is not None and not (isinstance(name, str) and name and name.isprintable()):
         raise QueryError(f"The name of a rewrite must be some printable text, not {name!r}.")
-    return rewriting.rewrite(catalog_of(table), table, function, drop, progress, name)
+    if if_unsure not in get_args(IfUnsure):
+        raise QueryError(f"if_unsure is 'refuse', 'apply' or 'skip', not {if_unsure!r}.")
+    return rewriting.rewrite(catalog_of(table), table, function, drop, progress, name, if_unsure)
 
 
 def _drop(models: tuple[type[Any], ...], progress: Progress | None) -> Op[None]:
@@ -198,6 +206,7 @@ def rewrite(
     function: RowFunction,
     *,
     name: str | None = None,
+    if_unsure: IfUnsure = "refuse",
     drop: bool = False,
     progress: Progress | None = None,
 ) -> int:
@@ -205,9 +214,10 @@ def rewrite(
 
     The table stays in use. If it is stopped, the next call goes on from there, and no row is done twice.
     The table remembers a finished rewrite by its `name`, which defaults to one made from the function and its code.
-    A second call with that name does nothing, and returns 0.
+    A second call with that name does nothing, and returns 0. So does a call for a tenant that is newer than it.
+    `if_unsure` says what to do for a tenant whose rows may be older or newer, as if it came in the middle of a loop.
     """
-    return run(_rewrite(model, function, name, drop, progress))
+    return run(_rewrite(model, function, name, if_unsure, drop, progress))
 
 
 async def arewrite(
@@ -215,11 +225,12 @@ async def arewrite(
     function: RowFunction,
     *,
     name: str | None = None,
+    if_unsure: IfUnsure = "refuse",
     drop: bool = False,
     progress: Progress | None = None,
 ) -> int:
     """Do as `rewrite` does, without blocking the event loop."""
-    return await arun(_rewrite(model, function, name, drop, progress))
+    return await arun(_rewrite(model, function, name, if_unsure, drop, progress))
 
 
 def drop(*models: type[Any], progress: Progress | None = None) -> None:

@@ -1,13 +1,18 @@
 """Spares a new tenant the rewrites that were finished before it existed.
 
 Its rows are written in the form that those rewrites left. A script of rewrites that is run at every deploy would
-otherwise convert them a second time. The table outside any tenant says which rewrites those are.
+otherwise convert them a second time. Two things tell which form that is: what the model's other tables have had, and
+which of them the model that sets this one up could write to. Where they leave it open, the record says so, and
+`rewrite()` asks its caller.
 """
 
-import msgspec
+from collections.abc import Sequence
 
-from rlj_om.backends import keys
-from rlj_om.catalog.scans import run_unless_refused
+from msgspec.structs import replace
+
+from rlj_om.catalog import inventory
+from rlj_om.catalog.rewrite_history import awaits, rewrites_of, sample_tenants
+from rlj_om.catalog.scans import unless_refused
 from rlj_om.catalog.set_up import has_unrecorded_rows
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.record import TableRecord
@@ -16,28 +21,46 @@ from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 
 
-def inherited_rewrites(server: Server, table: Table) -> Op[tuple[str, ...]]:
-    """Return the names of the rewrites that a table which is about to be set up is to count as finished."""
-    is_a_tenants = table.prefix != table.own_prefix
-    outside = (yield from _record_outside_tenants(server, table)) if is_a_tenants else None
-    if outside is None or not outside.rewrites:
-        return ()
-    if _is_outgrown(table, outside) or (yield from has_unrecorded_rows(server, table)):
-        return ()  # its rows have the form from before the rewrites
-    return outside.rewrites
+def with_inherited_rewrites(server: Server, table: Table, record: TableRecord) -> Op[TableRecord]:
+    """Return a table's first record, with the rewrites that it counts as having had, and those that it may have."""
+    if table.prefix == table.own_prefix:  # it is no tenant's
+        return record
+    outside = (yield from unless_refused(inventory.read_records(server, [table.own_prefix], TableRecord))) or []
+    samples = yield from sample_tenants(server, table)
+    others = [*outside, *samples]
+    if not rewrites_of(others) or (yield from has_unrecorded_rows(server, table)):  # redis-om's rows have had none
+        return record
+    alike = {other.prefix for other in others if _writes_rows_like(table, other)}
+    finished: list[str] = []
+    unsure: list[str] = []
+    for name in rewrites_of(others):
+        rewritten = [other for other in others if name in other.rewrites]
+        fits_after = any(other.prefix in alike for other in rewritten)
+        # The table outside the tenants is no sign of an unfinished loop, since a script may leave it out for good.
+        fits_before = any(other.prefix in alike for other in samples if awaits(other, name))
+        if fits_after:
+            (unsure if fits_before else finished).append(name)
+        elif not (fits_before or _is_older_than(table, name, rewritten)):
+            unsure.append(name)
+    return replace(record, rewrites=tuple(finished), unsure_rewrites=tuple(unsure))
 
 
-def _is_outgrown(table: Table, rewritten: TableRecord) -> bool:
-    """Tell whether the model makes rows that would not fit the rewritten table, as an older program's may."""
-    comparison = SchemaComparison(table, rewritten)
-    return bool(comparison.refusal(writing=True)) or any(field.required for field in comparison.removed)
+def _writes_rows_like(table: Table, other: TableRecord) -> bool:
+    """Tell whether the model's fields have the types that another table has, and include all that it requires."""
+    comparison = SchemaComparison(table, other)
+    return not (comparison.retyped or comparison.required_but_lacked or comparison.name_refusal())
 
 
-def _record_outside_tenants(server: Server, table: Table) -> Op[TableRecord | None]:
-    """Return the record of the model's table outside any tenant, or None if it has none that this user can read."""
-    home = keys.home(table.own_prefix, server.cluster)
-    text = yield from run_unless_refused(server, home, ("HGET", home + keys.META, "record"))
-    try:
-        return msgspec.json.decode(text, type=TableRecord) if text else None
-    except msgspec.DecodeError:  # that is for the table's own users to report
-        return None
+def _is_older_than(table: Table, rewrite: str, rewritten: Sequence[TableRecord]) -> bool:
+    """Tell whether the model is from before a rewrite, going by the tables that have had it.
+
+    A model that they have outgrown is older than their latest rewrite. It may or may not be older than the others.
+    """
+    for other in rewritten:
+        comparison = SchemaComparison(table, other)
+        has_former_type = any(stored.was_retyped_by_rewrite for _, stored in comparison.retyped)
+        # A rewrite that was given no name may be listed twice, the second time with `~` and a digest of its inputs.
+        is_latest = rewrite in (other.rewrites[-1], other.rewrites[-1].rpartition("~")[0])
+        if is_latest and (has_former_type or comparison.required_but_lacked):
+            return True
+    return False

@@ -6,12 +6,14 @@ It looks for the records themselves. A list kept beside them would lack the tabl
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import chunks
 from rlj_om.catalog.scans import ITEMS_PER_STEP, prefix_pattern
+from rlj_om.schema.records.record import TableRecord
 from rlj_om.scripts.calls import run_commands
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
@@ -22,6 +24,9 @@ class TableIdentity(msgspec.Struct):
 
     prefix: str
     tenant: str | None = None
+
+
+Record = TypeVar("Record", TableIdentity, TableRecord)
 
 
 def table_prefixes(server: Server, known: Collection[str], start: str = "") -> Op[list[str]]:
@@ -60,7 +65,12 @@ def _hashes_matching(server: Server, home: str, pattern: str) -> Op[set[bytes]]:
 
 
 def read_identities(server: Server, prefixes: Iterable[str]) -> Op[list[TableIdentity]]:
-    """Reads the records at these prefixes. A key that only has a record's name, as a row may, is left out."""
+    """Read whose table each of these prefixes is."""
+    return read_records(server, prefixes, TableIdentity)
+
+
+def read_records(server: Server, prefixes: Iterable[str], form: type[Record]) -> Op[list[Record]]:
+    """Read the records at these prefixes. A key that only has a record's name, as a row may, is left out."""
     by_slot: dict[int, list[str]] = defaultdict(list)
     for prefix in prefixes:
         home = keys.home(prefix, server.cluster)
@@ -70,7 +80,7 @@ def read_identities(server: Server, prefixes: Iterable[str]) -> Op[list[TableIde
         texts = yield from run_commands(server, homes[0], [("HGET", home + keys.META, "record") for home in homes])
         for home, text in zip(homes, texts, strict=True):
             with suppress(msgspec.DecodeError):
-                entry = msgspec.json.decode(text or b"", type=TableIdentity)
+                entry = msgspec.json.decode(text or b"", type=form)
                 if keys.home(entry.prefix, server.cluster) == home:
                     found.append(entry)
     return found

@@ -13,7 +13,7 @@ from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.store import Store
 from rlj_om.catalog import feed_start, moved, nesting, search_index, set_up
 from rlj_om.catalog.caches import DerivedCaches
-from rlj_om.catalog.inherited_rewrites import inherited_rewrites
+from rlj_om.catalog.inherited_rewrites import with_inherited_rewrites
 from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import QueryError, SchemaError, ServerError, SnapshotError, UnreachableError
 from rlj_om.owned_caches import OwnedCache
@@ -326,7 +326,7 @@ class Catalog:
                 "and `rlj drop` it with the old model, and then `rlj load` them with this one."
             )
         record = yield from set_up.first_record(self.server, table, self.backend)
-        record = replace(record, rewrites=(yield from inherited_rewrites(self.server, table)))
+        record = yield from with_inherited_rewrites(self.server, table, record)
         yield from self.create(table, record)
         if self.store_of(record).shares_rows:  # it may have rows from redis-om, though nothing was written here
             yield from self.register_with_parents(table)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlj_om.backends import keys
 from rlj_om.backends.commands import chunks
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog import moved, nesting, search_index
+from rlj_om.catalog import moved, nesting, rewrite_history, search_index
 from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import ITEMS_PER_STEP, run_on_shard, scan_keys, scan_row_keys
 from rlj_om.catalog.tables import Catalog
@@ -40,6 +40,8 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
             if store := (yield from catalog.load(table.prefix)):
                 yield from remove(catalog, store, ProgressCounter(progress, f"Dropping {table.name}"))
                 yield from nesting.unregister_from_outer_tables(catalog.server, table)
+                if catalog.tenant:  # it may have been one of the samples
+                    yield from rewrite_history.sample_tenants(catalog.server, table)
                 log.info("Dropped %s", table.name)
 
     return catalog.with_retries(attempt)

@@ -312,6 +312,112 @@ def test_a_tenant_that_an_outgrown_model_sets_up_still_gets_the_rewrite(db, new_
         rlj_om.drop(New)
 
 
+def in_tenant(db, name):
+    return rlj_om.using(prefix=f"{db.prefix}-{name}")
+
+
+def create_in(db, tenants, Thing, **values):
+    for name in tenants:
+        with in_tenant(db, name):
+            Thing.create(id=1, **values)
+
+
+def rewrite_in(db, tenants, Thing, function=once_more, name="first", **options):
+    counts = []
+    for tenant in tenants:
+        with in_tenant(db, tenant):
+            counts.append(rlj_om.rewrite(Thing, function, name=name, **options))
+    return counts
+
+
+def drop_in(db, tenants, Thing):
+    for name in tenants:
+        with in_tenant(db, name):
+            rlj_om.drop(Thing)
+
+
+@pytest.mark.parametrize("order", ["bcd", "dcb"])
+def test_nor_does_it_if_the_script_loops_over_tenants_only(db, order):
+    Thing = model(db.base(), done=(int, 0))
+    rlj_om.migrate(Thing)
+    create_in(db, order, Thing)
+    assert rewrite_in(db, order, Thing) == [1, 1, 1]
+    create_in(db, "a", Thing, done=1)
+    drop_in(db, order, Thing)
+    create_in(db, "e", Thing, done=1)
+    assert rewrite_in(db, "ae", Thing) == [0, 0]
+    assert rewrite_in(db, "ae", Thing, name="second") == [1, 1]
+    drop_in(db, "ae", Thing)
+    rlj_om.drop(Thing)
+    assert db.keys() == []
+
+
+@pytest.mark.parametrize(("answer", "count"), [("apply", 1), ("skip", 0)])
+@pytest.mark.parametrize("order", ["abc", "cba"])
+def test_a_tenant_from_the_middle_of_a_loop_is_refused_until_the_caller_decides(db, order, answer, count):
+    Thing = model(db.base(), done=(int, 0))
+    create_in(db, order, Thing)
+    rewrite_in(db, order[:2], Thing)
+    create_in(db, "m", Thing)
+    with in_tenant(db, "empty"):
+        rlj_om.migrate(Thing)
+    rewrite_in(db, order, Thing)
+    create_in(db, "n", Thing)
+    assert rewrite_in(db, ["n", "empty"], Thing) == [0, 0]
+    with pytest.raises(SchemaError, match="if_unsure='apply'"):
+        rewrite_in(db, "m", Thing)
+    with pytest.raises(QueryError, match="if_unsure is"):
+        rewrite_in(db, "m", Thing, if_unsure=True)
+    assert rewrite_in(db, "ma", Thing, if_unsure=answer) + rewrite_in(db, "m", Thing) == [count, 0, 0]
+    with in_tenant(db, "m"):
+        assert Thing.get(1).done == count
+    drop_in(db, [*order, "m", "n", "empty"], Thing)
+
+
+def test_in_the_middle_of_a_loop_the_model_tells_which_rewrites_a_tenant_needs(db):
+    Base = db.base()
+    Old, New = model(Base, price=(Decimal, ...)), model(Base, price=(int, ...))
+
+    def in_cents(old):
+        return {**old, "price": round(old["price"] * 100)}
+
+    create_in(db, "ab", Old, price=1)
+    rewrite_in(db, "ab", Old, dict)
+    rewrite_in(db, "a", New, in_cents, "cents")
+    create_in(db, "o", Old, price=1)
+    create_in(db, "n", New, price=100)
+    assert rewrite_in(db, "on", Old, dict) == [0, 0]
+    assert rewrite_in(db, "bon", New, in_cents, "cents") == [1, 1, 0]
+    create_in(db, "p", Old, price=1)  # it is older than the last rewrite, and nothing says so of the first
+    with pytest.raises(SchemaError, match="if_unsure"):
+        rewrite_in(db, "p", Old, dict)
+    assert rewrite_in(db, "p", New, in_cents, "cents") == [1]
+    drop_in(db, "abonp", New)
+
+
+def test_a_model_that_only_adds_a_constraint_is_not_taken_for_an_older_one(db):
+    Base = db.base()
+    Thing = model(Base, done=(int, 0))
+    create_in(db, "a", Thing)
+    rewrite_everywhere(Thing, once_more, "first")
+    create_in(db, "n", model(Base, done=(int, Field(0, unique=True))), done=1)
+    assert rewrite_in(db, "n", Thing) == [0]
+    drop_in(db, "an", Thing)
+
+
+def test_a_tenant_that_is_newer_than_a_restore_goes_by_the_restored_tenants(db):
+    Thing, backup = model(db.base(), done=(int, 0)), io.BytesIO()
+    create_in(db, "a", Thing)
+    rewrite_in(db, "a", Thing)
+    bulk.dump(backup, Thing)
+    drop_in(db, "a", Thing)
+    backup.seek(0)
+    bulk.restore(backup, Thing)
+    create_in(db, "n", Thing, done=1)
+    assert rewrite_in(db, "na", Thing) == [0, 0]
+    drop_in(db, "an", Thing)
+
+
 def test_a_job_that_no_rollback_could_undo_is_refused_in_a_transaction(each_backend):
     Thing, backup = counters(each_backend, rows=2), io.BytesIO()
     bulk.dump(backup, Thing)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from rlj_om.backends import choice, keys
 from rlj_om.backends.commands import Commands, DocChange, chunks
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog import moved, search_index, set_up
+from rlj_om.catalog import moved, rewrite_history, search_index, set_up
 from rlj_om.catalog.row_counts import count_rows, has_rows
 from rlj_om.catalog.scans import PendingCalls, fetch_rows, guarded_write_call, run_on_shard, unless_refused
 from rlj_om.catalog.tables import Catalog
@@ -133,6 +133,9 @@ class Restore:
             broken[item.number] = yield from self._check_constraints(item)
         for item in to_fill:
             yield from self._open(item.table, broken[item.number], fillers[item.number].lacked)
+        for item in self.dumped:
+            if self.catalog.tenant and item.record.rewrites:  # for the tenants that are yet to be set up
+                yield from rewrite_history.sample_tenants(self.catalog.server, item.table, item.record.rewrites)
         return [counts[item.number] for item in self.dumped]
 
     def _open(self, table: Table, broken: Sequence[Rule], lacked: set[StoredField]) -> Op[None]:
@@ -196,6 +199,7 @@ class Restore:
             children=tuple(dict.fromkeys((*(old.record.children if old else ()), *children))),
             has_unverified_fields=item.record.has_unverified_fields,
             rewrites=item.record.rewrites,
+            unsure_rewrites=item.record.unsure_rewrites,
             retired_names=item.record.retired_names,
             feed_lifetime_ms=max(item.record.feed_lifetime_ms, table.feed),
             row_pass_id=set_up.new_version() if item.record.has_unverified_fields else 0,

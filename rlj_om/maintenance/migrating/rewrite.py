@@ -1,13 +1,16 @@
 """Passes each row of a table through a function, once, and then migrates the table."""
 
-from typing import Any
+from typing import Any, Literal
 
 from rlj_om.backends import keys
+from rlj_om.catalog.rewrite_history import sample_tenants
+from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import run_on_shard
 from rlj_om.catalog.set_up import new_version
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ConflictError, IntegrityError, QueryError, SchemaError
 from rlj_om.maintenance.migrating import removed_fields
+from rlj_om.maintenance.migrating.differences import without
 from rlj_om.maintenance.migrating.migrate import Migration, breaks_reads
 from rlj_om.maintenance.migrating.rewrite_names import default_name, function_name, inputs_digest
 from rlj_om.maintenance.steps.jobs import Progress, log
@@ -18,6 +21,8 @@ from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 
+IfUnsure = Literal["refuse", "apply", "skip"]
+
 
 def rewrite(
     catalog: Catalog,
@@ -26,10 +31,14 @@ def rewrite(
     drop: bool,
     progress: Progress | None,
     name: str | None = None,
+    if_unsure: IfUnsure = "refuse",
 ) -> Op[int]:
     """Pass each row through a function, unless that has been done, and return the number that this call rewrote."""
     job = _Rewrite(catalog, table, function, name, drop, progress)
+    yield from catalog.with_retries(lambda: job.settle_doubt(if_unsure))
     if (yield from catalog.with_retries(job.is_finished)):
+        if catalog.tenant:  # the call that did it may have been stopped before this
+            yield from sample_tenants(catalog.server, table, finished=[job.name])
         log.warning("The rewrite %r of %s has been done, so it is not done again", job.name, table.name)
         return 0
     log.info("Rewriting %s, as %r", table.name, job.name)
@@ -39,7 +48,9 @@ def rewrite(
         if job.rewritten:
             error.add_note("Every row has been rewritten. What is left is for rlj_om.migrate().")
             yield from catalog.with_retries(job.clear_mark)
+            yield from sample_tenants(catalog.server, table, finished=[job.name])
         raise
+    yield from sample_tenants(catalog.server, table, finished=[job.name])  # for the tenants that are yet to be set up
     count = job.counter("Rewriting").count
     log.info("Rewrote %d rows of %s", count, table.name)
     return count
@@ -72,6 +83,26 @@ class _Rewrite(Migration):
         self.number = new_version()  # this call's id in the record
         self.begun = False
         self.rewritten = False
+
+    def settle_doubt(self, if_unsure: IfUnsure) -> Op[None]:
+        """If a tenant's rows may be older or newer than this rewrite, record which the caller says, or else refuse."""
+        if not self.catalog.tenant:
+            return
+        self.catalog.forget(self.table.prefix)
+        while (
+            store := (yield from self.catalog.load(self.table.prefix))
+        ) and self.name in store.record.unsure_rewrites:
+            if if_unsure == "refuse" and (yield from has_rows(store)):
+                raise SchemaError(
+                    f"The table at {self.table.prefix}* was set up while the rewrite {self.name!r} had reached only "
+                    "some tenants, or by another model than theirs, so its rows may be in the new form already. "
+                    "Nothing was changed. Look at them, and call rewrite() for this tenant with if_unsure='apply' or "
+                    "if_unsure='skip'."
+                )
+            record = store.record
+            finished = (*record.rewrites, self.name) if if_unsure == "skip" else record.rewrites
+            unsure = without(record.unsure_rewrites, [self.name])
+            yield from self.catalog.change_record(store, rewrites=finished, unsure_rewrites=unsure)
 
     def is_finished(self) -> Op[bool]:
         """Return whether the table has already had this rewrite, and refuse it if its inputs have changed.

@@ -273,6 +273,7 @@ class TableRecord(Struct, frozen=True, rename=_STORED_NAMES):
     rewriting_call_id: int = 0  # names the call that may go on with it, until every row is done
     rewritten_by: str = ""  # that rewrite's name
     rewrites: tuple[str, ...] = ()  # the names of the rewrites that every row has been through
+    unsure_rewrites: tuple[str, ...] = ()  # of a tenant's table, those that its first rows may be older or newer than
     closed_for: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
     nested_prefixes: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
     feed_lifetime_ms: int = 0  # the milliseconds for which each change is kept, or 0 for no feed
