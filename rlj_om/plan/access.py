@@ -27,6 +27,7 @@ from rlj_om.plan.combining import CombinedIndexes, combined_indexes
 from rlj_om.plan.matching import (
     IndexMatch,
     composite_key_matches,
+    exclusion_matches,
     index_label,
     index_matches,
     is_unique,
@@ -64,6 +65,11 @@ class AccessPath:
     # For one value, the command that names its rows in a shard, if they are few.
     equality_command: Callable[[Shard, Params], tuple[Any, ...] | None] | None = None
 
+    @property
+    def reads_every_row(self) -> bool:
+        """Whether it is a scan that skips nothing."""
+        return self.rank == ALL and not self.serves
+
 
 def describe_index(store: Store, index: Index | None) -> str:
     """Return the index's name in `explain()`, noting any rows of other libraries that it lacks.
@@ -84,6 +90,8 @@ def _equality_values(test: Restriction) -> Callable[[Params], Any]:
     kind, number = test.column.kind, test.number
     if test.op == "==":
         return lambda params: (kinds.nearest(kind, params[number]),)
+    if test.op == "!=":
+        return lambda params: {False, True} - {params[number]}
 
     def listed_values(params: Params) -> Any:
         values = params[number]
@@ -94,7 +102,7 @@ def _equality_values(test: Restriction) -> Callable[[Params], Any]:
 
 
 def _equality_path(store: Store, test: Restriction) -> AccessPath | None:
-    """Return the path for `==` or `in` on the primary key or an indexed column, if there is one."""
+    """Return the path for `==` or `in`, or `!=` of a bool, on the primary key or an indexed column, if there is one."""
     node, column, op, number = test
     path, values = column.path, _equality_values(test)
     index = None if store.is_key(path) else store.equal_index(path)
@@ -108,6 +116,10 @@ def _equality_path(store: Store, test: Restriction) -> AccessPath | None:
             equality_command=lambda shard, params: equality_command(shard, kinds.nearest(column.kind, params[number])),
         )
     return access
+
+
+def _is_one_bool(column: Column) -> bool:
+    return column.kind is kinds.BOOL and not column.many
 
 
 def _path_from_match(match: IndexMatch, rank: int, part: str = "") -> AccessPath:
@@ -291,6 +303,7 @@ def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPa
         for index, parts, serves in text_lookups(store, conditions)
     ]
     found += [_equality_path(store, test) for test in tests("==", "in")]
+    found += [_equality_path(store, test) for test in tests("!=") if _is_one_bool(test.column)]
     found += [_interval_path(store, conditions, index) for index in store.indexes("interval")]
     found += [_items_path(store, *group) for group in by_column(tests(functions.WORD)).items()]
     found += [_span_path(store, test, RANGE, "a prefix in ") for test in tests(functions.STARTSWITH)]
@@ -322,6 +335,15 @@ def full_scan(store: Store) -> AccessPath:
     return AccessPath(
         "a scan of every row", ALL, lambda _: store.everything(), names_rows_once=_has_primary_key_set(store)
     )
+
+
+def scan_without_excluded(store: Store, conditions: Sequence[Predicate]) -> AccessPath:
+    """Return the path that reads every row, less those that an index shows to fail a `!=`, NOT IN or IS NOT NULL.
+
+    Such a test may keep few rows or nearly all, so the path has the rank of a scan.
+    """
+    match = next(exclusion_matches(store, conditions), None)
+    return _path_from_match(match, ALL, "all but the excluded values in ") if match else full_scan(store)
 
 
 def partition_selector(store: Store, conditions: Sequence[Predicate]) -> Callable[[Params], list[Shard]] | None:

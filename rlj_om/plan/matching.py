@@ -39,6 +39,7 @@ from rlj_om.plan.restrictions import (
     RANGES,
     AllowedValues,
     Restriction,
+    by_column,
     join_key_values,
     restrictions,
 )
@@ -130,6 +131,11 @@ class IndexMatch:
         """Note that the spans answer the test, so that its rows need no further check of it."""
         self.has_several_spans |= test.is_scattered
         self.serves.append(test.condition)
+
+    def exclude(self, test: Restriction) -> None:
+        """Keep only the rows that pass a NOT IN on the index's first field, which no equality may hold."""
+        self._serve(test)
+        self._bounds.append(lambda head, params: self.index.fields[0].other_than(head, params[test.number]))
 
     def narrow_to(self, other: IndexMatch) -> None:
         """Keep only what is in the spans of another match with the same sorted set."""
@@ -300,3 +306,18 @@ def single_column_match(store: Store, column: Column, conditions: Sequence[Predi
     """Return the match with the index on this column alone. A list's index has an entry for each item."""
     index = store.index("order", column.path)
     return IndexMatch(SortedIndex(store, index), [column], conditions, None) if index else None
+
+
+def exclusion_matches(store: Store, conditions: Sequence[Predicate]) -> Iterator[IndexMatch]:
+    """Yield a match for each indexed column of which the conditions rule out some values, or else just NULL.
+
+    Other matches leave NOT IN alone, since a long list would cut an ordered read into too many spans to merge.
+    """
+    tests = sorted(restrictions(conditions, "!=", "not in", "not null"), key=lambda test: test.op == "not null")
+    for column, own in by_column(tests).items():
+        may_exclude_many_rows = own[-1].op == "not null" or not is_unique(store, column.path)
+        match = None if column.many else single_column_match(store, column, conditions)
+        if match and may_exclude_many_rows and match.index.fields[0].ordered and not match.equality_count:
+            for test in restrictions(conditions, "not in", on=column)[:1]:
+                match.exclude(test)
+            yield match

@@ -116,6 +116,7 @@ class TableStepBuilder:
         self.fetches: dict[Source, ReadStep] = {}
         self.filtered = False  # rows may have been dropped since they were fetched
         self.root_rank = access.ALL
+        self.reads_whole_root = True
         self.usages: dict[Source, TableUsage] = {}  # the tables that could be read as groups of rows
         self.summarized: ReadStep | None = None  # the one that is
         self.graph: JoinGraph | None = None  # whose usages those are
@@ -170,6 +171,7 @@ class TableStepBuilder:
         root.description = f"Read {scan.source.name} {method}{wording.keeping(scan.conditions)}"
         self.place(scan.source, root)
         self.filtered = any(condition not in lookup.serves for condition in scan.conditions)
+        self.reads_whole_root = lookup.reads_every_row
         return root
 
     def _summarize(self, fetch: ReadStep, scan: Scan, key: Column | None, whole: bool) -> None:
@@ -283,7 +285,7 @@ class TableStepBuilder:
 
     def _wants_every_child(self, step: JoinStep, key: Column, parent_key: Term) -> bool:
         """Return whether the join would look up every parent's children, where reading them all at once is faster."""
-        reads_every_parent = self.root_rank == access.ALL and not self.filtered and len(self.positions) == 1
+        reads_every_parent = self.reads_whole_root and not self.filtered and len(self.positions) == 1
         if not (reads_every_parent and step.store.prefers_scan_to_child_lookups) or step.seek or step.summary:
             return False
         references = [link for link in step.source.table.references if link.column.names == key.names]

@@ -226,24 +226,38 @@ def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
         return [exact]
     starts = _shortlist(starts, _ordered_starts(graph, stores))
     if not starts:
-        starts.append(StartingPoint(scans[0], access.full_scan(stores[scans[0].source.table])))
+        starts.append(_scanning_start(stores, scans[0]))
     return starts + _spare_starts(stores, scans, starts)[: MOST_CANDIDATES - len(starts)]
 
 
 def _has_rival_outside(graph: JoinGraph, stores: Stores, starts: list[StartingPoint]) -> bool:
-    """Tell whether the first start is in an exists(), whose few rows may lead to many, and the query has its own."""
-    if not starts[0].exit:
+    """Tell whether the first start is in an exists(), whose few rows may lead to many, and another is outside it."""
+    if not (way_out := starts[0].exit):
         return False
-    return any(not start.exit for start in starts) or bool(_ordered_starts(graph, stores))
+    is_elsewhere = [not start.exit or start.exit.condition != way_out.condition for start in starts]
+    return any(is_elsewhere) or bool(_ordered_starts(graph, stores))
 
 
 def _spare_starts(stores: Stores, scans: list[Scan], starts: list[StartingPoint]) -> list[StartingPoint]:
-    """Return scans of the tables whose filters no index serves, and of the first if all starts are in an exists()."""
-    started = {start.scan.source for start in starts}
-    wanted = [scan for scan in scans if scan.conditions and scan.source not in started]
-    if not wanted and all(start.exit for start in starts):
-        wanted = scans[:1]
-    return [StartingPoint(scan, access.full_scan(stores[scan.source.table]), is_spare=True) for scan in wanted]
+    """Return scans of the tables whose filters no index serves, and of the first if all starts are in an exists().
+
+    A scan that skips excluded values is a rival to a table's other starts too, unless the query has one plain lookup.
+    """
+    started, served = {start.scan.source for start in starts}, {test for s in starts for test in s.access.serves}
+    has_one_lookup = len(starts) == 1 and starts[0].access.rank < access.ORDERED
+    spares = [_scanning_start(stores, scan)._replace(is_spare=True) for scan in scans]
+
+    def is_wanted(spare: StartingPoint) -> bool:
+        if spare.scan.source in started:
+            return not (has_one_lookup or served.issuperset(spare.access.serves))
+        return bool(spare.scan.conditions)
+
+    return list(filter(is_wanted, spares)) or (spares[:1] if all(start.exit for start in starts) else [])
+
+
+def _scanning_start(stores: Stores, scan: Scan) -> StartingPoint:
+    """Return the start that reads a whole table, or all of it that the conditions do not exclude."""
+    return StartingPoint(scan, access.scan_without_excluded(stores[scan.source.table], scan.conditions))
 
 
 def _with_sort_for_extreme(graph: JoinGraph) -> JoinGraph:

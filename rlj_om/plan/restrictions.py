@@ -23,13 +23,13 @@ class Restriction(NamedTuple):
 
     condition: Predicate
     column: Column
-    op: Any  # a comparison's operator, a test's function, "in", "null" or "not null"
+    op: Any  # a comparison's operator, a test's function, "in", "not in", "null" or "not null"
     number: int = -1  # of its parameter, if it has one
 
     @property
     def is_scattered(self) -> bool:
         """Whether its rows may lie in several places of an index."""
-        return self.op in ("in", "!=")
+        return self.op in ("in", "!=", "not in")
 
     def values(self) -> AllowedValues:
         """Return a function that gives the values that one of EQUALITIES allows. None stands for NULL."""
@@ -46,6 +46,8 @@ def _restriction(condition: Predicate) -> Restriction | None:
             return Restriction(condition, column, op, number)
         case In(Column() as column, Param(number)):
             return Restriction(condition, column, "in", number)
+        case Not(In(Column() as column, Param(number))):
+            return Restriction(condition, column, "not in", number)
         case Test(function, (Column() as column, Param(number), *_)):
             return Restriction(condition, column, function, number)
         case IsNull(Column() as column):

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlj_om.backends.lookups import Part
-from rlj_om.plan import access
 from rlj_om.plan.costs import Estimate, Sizes, reading_steps
 from rlj_om.plan.plans import OrderedScanPlan, PhysicalPlan, RowByRowRival
 from rlj_om.plan.steps import ReadStep, SortStep
@@ -61,7 +60,7 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
         ranked = _ranked_parts(root, execution)
     if ranked is not None:
         lookups = execution.tasks(root, ranked)
-        if len(ordered) == 1 and ordered[0].parts[-1]["op"] == "range":  # it is read in order if the ranks fail
+        if len(ordered) == 1 and ordered[0].is_past:  # it is read in order if the ranks fail
             for lookup in lookups:
                 lookup.ordered = ordered[0]
     elif ordered:
@@ -120,7 +119,7 @@ class Contest:
         roots, offers = {}, []
         for plan in self._candidates:
             path = plan.root.access
-            parts = None if path.rank == access.ALL or path.parts_within_radius else path.parts(params)
+            parts = None if path.reads_every_row or path.parts_within_radius else path.parts(params)
             roots[plan.root] = [measuring.add(shard, parts) for shard in plan.root.shards(params)]
             lookups = first_lookups(plan, execution, self._counting) if reads_first_page else []
             if len(lookups) == 1 and len(execution.snapshot.slots) == 1:

@@ -86,6 +86,12 @@ class SortedField:
         span = self.compared(head, "<=", value)
         return Span(span.low, head + _AFTER_ALL) if self.descending else Span(head, span.high)
 
+    def other_than(self, head: str, values: Iterable[Any]) -> list[Span]:
+        """Return the spans of the rows whose value is none of these, and is not NULL."""
+        low, high = self.compared(head, ">", None)
+        excluded = sorted({self.equal(head, value) for value in values} - {EMPTY})
+        return pairs_of([low, *(end for span in excluded for end in span), high])
+
     def starting(self, head: str, prefix: str) -> Span:
         """Return the span of the rows whose text starts with `prefix`."""
         start = head + self._prefix_token(prefix)
@@ -111,6 +117,11 @@ def without_overlaps(spans: Iterable[Span]) -> Spans:
         else:
             ends += (low, high)
     return ends
+
+
+def _among_ties(part: Part, tie: str, last_key: int, order: "IndexOrder") -> Part:
+    """Return a range part that skips the members which start with `tie`, if their keys sort after `last_key`."""
+    return {**part, "op": "ties", "tie": tie, "last_key": str(last_key), "descending": order.keys_descend}
 
 
 class SortedIndex:
@@ -190,11 +201,7 @@ class SortedIndex:
         token = self.token(fixed, values[:count])
         if not reached.startswith(token):
             return rest
-        tie = SEPARATOR.join([*head, token])
-        return [
-            {**part, "op": "ties", "tie": tie, "last_key": str(values[-1]), "descending": order.keys_descend},
-            *rest[1:],
-        ]
+        return [_among_ties(part, SEPARATOR.join([*head, token]), values[-1], order), *rest[1:]]
 
     def tie_depth(self, fields: int) -> int:
         """Return a number of leading fields as the scripts take it, where 0 means all of them."""
@@ -225,16 +232,35 @@ class SortedIndex:
 
     def merged(self, spans: Spans, fixed: int, order: "IndexOrder") -> list[OrderedLookup]:
         """Return lookups that read the spans together, in the order of the fields after the first `fixed`."""
-        is_past = partial(self.passed, fixed, order)
         if len(spans) <= 2:
             narrowed = None if order.keys_descend is None else partial(self.without_later_ties, fixed, order)
-            return [OrderedLookup(self.in_order(spans, order.reverse), is_past, narrowed)]
-        ranges = [self.range_part(span, order.reverse) for span in pairs_of(spans)]
-        first, *others = (
-            {"op": "merge", **self._several_ranges(some), "depth": fixed} for some in chunks(ranges, _MERGED_AT_ONCE)
-        )
-        lookups = [[*self.store.foreign_rows(), first], *([part] for part in others)]
-        return [OrderedLookup(parts, is_past) for parts in lookups]
+            return [OrderedLookup(self.in_order(spans, order.reverse), partial(self.passed, fixed, order), narrowed)]
+        first, *others = (self._merge(list(some), fixed, order) for some in chunks(pairs_of(spans), _MERGED_AT_ONCE))
+        return [first._replace(parts=[*self.store.foreign_rows(), *first.parts]), *others]
+
+    def _merge(self, spans: list[Span], fixed: int, order: "IndexOrder") -> OrderedLookup:
+        """Return the lookup that merges a few spans. What is left of it may also be parts that read one span each."""
+
+        def is_past(values: Sequence[Any], rest: list[Part]) -> bool:
+            return len(rest) == 1 and self.passed(fixed, order, values, rest)
+
+        def narrowed(values: Sequence[Any], rest: list[Part]) -> list[Part]:
+            if self.passed(fixed, order, values, rest):
+                return rest[1:]
+            fewer = rest if order.keys_descend is None else self.without_later_ties(fixed, order, values, rest)
+            if fewer is rest or rest[0]["op"] != "merge":
+                return fewer
+            # Only rows that tie with the last needed one are still wanted, and each span has one run of those.
+            runs = []
+            for span in spans:
+                tie = self._token_within(span, fixed, values[: order.agreeing_fields - fixed])
+                run = overlap(span, Span(tie, prefix_upper_bound(tie)))
+                if run.low < run.high:
+                    runs.append(_among_ties(self.range_part(run, order.reverse), tie, values[-1], order))
+            return runs
+
+        ranges = [self.range_part(span, order.reverse) for span in spans]
+        return OrderedLookup([{"op": "merge", **self._several_ranges(ranges), "depth": fixed}], is_past, narrowed)
 
     def window(self, order: "IndexOrder") -> Callable[[Spans, int, int], list[Part]]:
         """Return a function that makes the lookup for `take` rows of each span, after the first `skip`."""
