@@ -222,7 +222,7 @@ class SqlitePlan(StatementPlan):
                 if computed.target.source is source:
                     test = f"{read.fields[computed.target]} is {computed.operator}"
                     lines.append(f"  Or only the rows whose {test} a value that SQLite has worked out first")
-            for supplier, target in dict.fromkeys(self.pushdown.links):
+            for supplier, target in dict.fromkeys((link.supplier, link.target) for link in self.pushdown.links):
                 if target.source is source:
                     target_field, supplier_field = (
                         read.fields[target],

@@ -53,8 +53,7 @@ class TableColumn:
         if len(path) == 1 and options.foreign_key is not None:
             self.parent = table_of(table.model).reference(field).parent.model
         self.indexed = bool(self.unique or self.parent or options.index or options.sortable)
-        compound = [index for index in table_of(table.model).meta_indexes if index.form == "compound"]
-        self.leads_an_index = self.indexed or any(index.paths[0].steps == path for index in compound)
+        self.leads_an_index = self.indexed or any(paths[0] == path for paths in table.compound_indexes)
 
     def of(self, model: Any) -> Expr:
         """Return the query API's expression for this column, on the model or on an alias of it."""
@@ -89,13 +88,19 @@ class ModelTable:
         """The primary key, where it is one integer."""
         return self.key[0] if [column.type.kind for column in self.key] == ["int"] else None
 
+    @cached_property
+    def compound_indexes(self) -> list[list[tuple[str, ...]]]:
+        """The paths of the fields in each index of several, which a composite primary key also is."""
+        table = table_of(self.model)
+        declared = [[path.steps for path in index.paths] for index in table.meta_indexes if index.form == "compound"]
+        return [*declared, [(name,) for name in table.key.names]] if len(table.key.names) > 1 else declared
+
     def has_index_in_order(self, columns: Sequence[TableColumn]) -> bool:
         """Say whether an index has the rows by the last column, among those with equal values in the others."""
         *fixed, last = columns
         if not fixed:
-            return last.indexed
-        for index in table_of(self.model).meta_indexes:
-            paths = [path.steps for path in index.paths] if index.form == "compound" else []
+            return last.leads_an_index
+        for paths in self.compound_indexes:
             if last.path in paths and all(column.path in paths[: paths.index(last.path)] for column in fixed):
                 return True
         return False

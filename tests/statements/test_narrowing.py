@@ -138,6 +138,11 @@ STATEMENTS = [
     "select b.id, count(t.id) from board b left join topic t on t.board = b.id group by b.id, t.score "
     "having t.score is null",
     # Compounds
+    "select score from topic where id < 40 except select seen from board",
+    "select seen from board except select score from topic",
+    "select seen from board where seen is null intersect select score from topic",
+    "values (null), (3) intersect select score from topic",
+    "values ('SPAM') except select 'x' collate nocase except select state from topic",
     "select score from topic where author = 0 except select score from topic where author = 1",
     "select score from topic where author = 9 intersect select seen from board",
     "select t.id from board b left join topic t on t.id = b.seen * 2 intersect select score from topic",
@@ -204,6 +209,10 @@ def test_pages(forum):
 def test_a_cached_plan_takes_other_constants(forum):
     for template in (
         "select id from topic where ?1 is null or score = ?1",
+        "select id from topic where score in (select value from json_each(json_array(?1, 150)))",
+        "select id from topic where (board, score) in (values (0, ?1), (?1, 0))",
+        "select id from topic where (board, score) in ((0, ?1), (?1, 0)) and views % 2",
+        "select ?1 intersect select id from topic",
         "select id from topic where score > ?1 or (score = 3 and id < 300)",
         "select id from topic where created > (select max(created) from topic where score = ?1) - ?1",
         "select id from topic where id in (select ?1 union select id from board where kind = ?1)",

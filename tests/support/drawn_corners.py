@@ -1,5 +1,6 @@
 """Random statements about SQLite's finer rules: collations, names, join keywords and how numbers are written."""
 
+import json
 import sqlite3
 from datetime import date, datetime, time
 from decimal import Decimal
@@ -22,6 +23,14 @@ BOUNDS = {
     "clock": ["24:00", "24:00:00", "09", "0930", "9:30", "25", "", "noon", "09:30:00", "09:60"],
     "day": ["2026", "2026-03", "20260304", "2026-W10-3", "2026-02-30", "2026-03-04", "z"],
     "at": ["2026", "20260304", "2026-03-04 25:00", "2026-13-01", "2026-03-04 23:30:00", ""],
+}
+# What a list may hold that is compared with a field: its values, other spellings of them, and other types.
+LISTED = {
+    "id": [2, 3, "3", "03", " 2", "2.0", 2.0, 2.5, "a", None],
+    "exact": [*TEXTS, 2, 2.0, None],
+    "folded": [*TEXTS, 2, None],
+    "day": [*BOUNDS["day"], "2025-12-31", "2026-03-04 00:00:00", 2026, None],
+    "at": [*BOUNDS["at"], "2026-03-04", "2026-03-04 00:00:00", "2026-03-04T23:30", "2026-03-04 23:30:00.000", None],
 }
 JOINS = ["join", "inner join", "cross join", "left join", "outer left join", "right join", "left right join"]
 
@@ -65,7 +74,7 @@ class Drawer:
         self.pick = random.choice
 
     def statement(self):
-        return self.pick([self.joined, self.joined, self.joined, self.grouped, self.written, self.named])()
+        return self.pick([*[self.joined] * 3, *[self.listed] * 2, self.grouped, self.written, self.named])()
 
     def joined(self):
         left, right = self.source("one"), self.source("two")
@@ -77,6 +86,36 @@ class Drawer:
                 f"select a.id, b.id from {left} a {self.pick(JOINS)} {right} b using ({self.text_column()})",
                 f"select a.id, b.key from {left} a {self.pick(['left natural', 'natural', 'full natural outer'])} join"
                 f" (select id as key, {self.text('c')} as {self.text_column()} from two c) b",
+            ]
+        )
+
+    def listed(self):
+        """Compare a field with values that no table gives."""
+        field, sign, no = self.pick(list(LISTED)), self.sign(), self.pick(["", "", "", "not "])
+        values = [self.pick(LISTED[field]) for _ in range(self.pick([1, 1, 1, 2]))]
+        each, column = f"json_each('{json.dumps(values)}')", f"a.{field}"
+        value = self.pick(["value"] * 4 + ["+value", "cast(value as text)", "cast(value as numeric)", "lower(value)"])
+        pairs = ", ".join(f"(json_extract('{json.dumps(item)}', '$'), {self.pick([0, 2, 3])})" for item in values)
+        rows = f"select {value} from {each}"
+        test = self.pick(
+            [
+                f"{column} in ({rows})",
+                f"{column} in ({rows} union all select n from two where id = 3)",
+                f"({column}, n) in (values {pairs})",
+                f"({column}, n) {sign} (select {value}, 2 from (select '{json.dumps(values)}' ->> 0 as value))",
+                f"(a.folded, n) in (({self.constant()}, 2), ({self.constant()}, 0))",
+                f"(a.exact, n) between ({self.constant()}, 2) and ({self.constant()}, 0)",
+                f"exists (select 1 from {each} where {value} {sign} {column})",
+            ]
+        )
+        operator = self.pick(["intersect", "except"])
+        return self.pick(
+            [f"select a.id from {self.source('one')} a where {no}({test})"] * 3
+            + [
+                f"select key, a.id from {each} {self.pick(JOINS)} one a on {column} {sign} {value}",
+                f"select key, a.id from {each} {self.pick(JOINS)} one a on ({value}, 1) = ({column}, 1)",
+                f"select count(*) from ({rows} {operator} select {field} from one)",
+                f"select count(*) from (select {field} from two where id < 2 {operator} select {field} from one)",
             ]
         )
 

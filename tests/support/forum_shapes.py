@@ -33,6 +33,16 @@ STATEMENTS = {
     "order by created desc, id desc limit {limit}",
     "list of values": "select id from topic where id in (values ({low}), ({high}))",
     "list of a constant select": "select id from topic where id in (select {low} union select {high})",
+    "listed rows": "select id from topic where (board, created) in (({board}, {low}), (0, {high}))",
+    "rows of values": "select id from topic where (board, created) in (values ({board}, {low}), (0, {high}))",
+    "between rows": "select id from topic where (created, id) between ({low}, 5) and ({low} + 3, 5)",
+    "keyset from a row": "select id from topic where (created, id) > (select created, id from topic where id = {top})",
+    "texts in json": 'select id from label where tag in (select value from json_each(\'["t11", "none", null]\'))',
+    "joined to json": "select key, topic.id from json_each('[[{low}], [\"{high}\"]]') "
+    "left join topic on topic.id = value ->> 0",
+    "joined to rows": "with v(b, c) as (values (0, {low}), (1, {high})) "
+    "select b, id from v left join topic on (board, created) = (b, c)",
+    "constant from a cte": "with v as (select {low} n) select id from topic where created = (select n from v)",
     # Limits
     "any rows": "select count(*) from (select id from topic where {topics} limit {limit})",
     "no rows": "select id from topic where {topics} order by views limit 0",
@@ -61,6 +71,8 @@ STATEMENTS = {
     "order by 1 {direction} limit {limit}",
     "whole except": "select id from topic where {few} except select id from topic where {others}",
     "whole intersect": "select id from topic where {few} intersect select topic from label",
+    "values except a table": "values ({low}), (-1) except select id from topic",
+    "intersect with nulls": "select score from topic where id = {low} intersect select created from topic",
     "filtered union": "select id from (select id, created from topic union all select id, topic from label) "
     "where created = {low}",
     # Joins with subqueries
@@ -153,11 +165,13 @@ STATEMENTS = {
     "select n, views from r join topic on id = n",
 }
 
+SHAPES_IN_A_ROUND = 100
+
 
 def statements(forum):
-    """Yield one question of each shape in `STATEMENTS`. No query of the API asks these."""
+    """Yield one question each of some drawn shapes in `STATEMENTS`. No query of the API asks these."""
     chance = forum.chance
-    for shape, template in STATEMENTS.items():
+    for shape, template in chance.sample(list(STATEMENTS.items()), SHAPES_IN_A_ROUND):
         limit, direction = chance.choice([1, 5, 20]), chance.choice(["", "desc"])
         text = template.format(
             topics=sql_of(forum.on_topics(0, 1, 1, 2)),

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rlj_om.statements import types
-from rlj_om.statements.inference import is_aggregate, is_constant, is_volatile
-from rlj_om.statements.pushdown.origins import narrowable_origins, origin
-from rlj_om.statements.pushdown.outer_joins import KEEPING_NULL
+from rlj_om.statements.inference import is_aggregate, is_volatile
+from rlj_om.statements.pushdown import computed_values
+from rlj_om.statements.pushdown.origins import is_never_padded, narrowable_origins, origin, select_of
+from rlj_om.statements.pushdown.outer_joins import is_null_when_padded
 from rlj_om.statements.pushdown.split import RedisRead
-from rlj_om.statements.pushdown.translate import comparable, names_one_row
+from rlj_om.statements.pushdown.translate import names_one_row
 from rlj_om.statements.queries import SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.render import RenderedSql, Renderer
 from rlj_om.statements.syntax import nodes
@@ -21,6 +22,7 @@ from rlj_om.statements.syntax.nodes import CommonTable, Expression, FromSource, 
 from rlj_om.statements.syntax.tree import (
     column_of,
     columns_in,
+    conjuncts,
     has_subquery,
     outer_sources,
     same_expression,
@@ -31,14 +33,21 @@ MOST_VALUES = 50_000  # that one comparison may narrow a read by
 
 Reads = Mapping[FromSource, RedisRead]
 
-_PLAIN_NUMBERS = (types.INT, types.FLOAT)
+_INCLUSIVE = {"<": "<=", ">": ">="}
 
 
 class Values(NamedTuple):
-    """An expression's values: for each row of `source` if there is one, or the rows of the subquery after an IN."""
+    """An expression's values: its only one, one for each row of `source`, or a subquery's results at `position`."""
 
     node: Expression
     source: FromSource | None = None
+    position: int | None = None
+
+    @property
+    def type(self) -> types.SqlType:
+        if isinstance(self.node, nodes.SubqueryExpression) and self.position is not None:
+            return self.node.select.types[self.position]
+        return self.node.type
 
     def parts(self) -> list[Any]:
         """Return every part of the statement that they are worked out from, with the tables that WITH defines."""
@@ -77,86 +86,116 @@ class ComputedFilter:
 
     def field_values(self, rows: list[Any]) -> set[Any] | None:
         """Return SQLite's results as the target's field has them, or None if they cannot be compared with it."""
-        values, sql_type = {value for (value,) in rows} - {None}, self.target.type
-        if len(rows) > MOST_VALUES or (sql_type in _PLAIN_NUMBERS and not set(map(type, values)) <= {int, float}):
+        if len(rows) > MOST_VALUES:
             return None
-        if self.operator != "=" and values:
-            values = {(min if self.operator[0] == ">" else max)(values, key=sql_type.key)}  # the loosest bound
-        return set(types.convert_column(sql_type.restore, list(values)))
+        return computed_values.field_values({value for (value,) in rows}, self.operator, self.target.type)
 
 
-def computed_filters(condition: Expression, sources: list[FromSource], reads: Reads) -> Iterator[ComputedFilter]:
-    """Yield the filters that a condition puts on the reads of these sources, whose rows may be dropped by it."""
-    for column, operator, values in _comparisons(condition):
-        is_linked = operator == "=" and len(values) == 1 and _is_column_of_a_read(values[0], reads)
-        if is_linked or column.source not in sources or not all(_fits(column, each.node.type) for each in values):
-            continue
-        parts = [part for each in values for part in each.parts()]
-        if _is_self_contained(parts, values) and all(_is_repeatable(part, reads) for part in parts):
-            needs = {part for part in parts if isinstance(part, FromSource) and part in reads}
-            for target in narrowable_origins(column):
-                if (
-                    target.source in reads
-                    and target.source not in needs
-                    and target in reads[target.source].narrowable_columns
-                ):
-                    yield ComputedFilter(target, operator, values, needs)
+class Comparison(NamedTuple):
+    """What a condition says of one column: it compares by `operator` with one of some values."""
+
+    column: SourceColumn
+    operator: str
+    values: list[Values]
 
 
-def _comparisons(node: Expression) -> Iterator[tuple[SourceColumn, str, list[Values]]]:
-    """Yield each column that a condition compares with other values than constants, with its operator and those."""
+def computed_filters(
+    condition: Expression, core: SelectCore, sources: list[FromSource], reads: Reads
+) -> Iterator[ComputedFilter]:
+    """Yield the filters that a core's condition puts on the reads of these sources, whose rows may be dropped by it."""
+    for comparison in _comparisons(condition, core):
+        if comparison.column.source in sources:
+            yield from filters_for(comparison, reads)
+
+
+def filters_for(comparison: Comparison, reads: Reads) -> Iterator[ComputedFilter]:
+    """Yield a filter for each read that gives a compared column, if the values can be worked out before that read."""
+    column, operator, values = comparison
+    is_linked = operator == "=" and len(values) == 1 and _is_column_of_a_read(values[0], column.type, reads)
+    if is_linked or not all(computed_values.can_convert(each.type, operator, column.type) for each in values):
+        return
+    parts = [part for each in values for part in each.parts()]
+    if not (_is_self_contained(parts, values) and all(_is_repeatable(part, reads) for part in parts)):
+        return
+    if any(each.type is not column.type for each in values):
+        if column.type.kind == "text" and computed_values.makes_numbers_of_text(_results_in(parts, values)):
+            return
+        if column.type is types.DATETIME:  # as text, '2026-03-04' is less than that day's midnight
+            operator = _INCLUSIVE.get(operator, operator)
+    needs = {part for part in parts if isinstance(part, FromSource) and part in reads}
+    for target in narrowable_origins(column):
+        if target.source in reads and target.source not in needs and target in reads[target.source].narrowable_columns:
+            yield ComputedFilter(target, operator, values, needs)
+
+
+def _results_in(parts: list[Any], values: list[Values]) -> Iterator[Expression]:
+    """Yield the expressions from which some values may have their affinity."""
+    yield from (each.node for each in values if each.position is None)
+    for core in (part for part in parts if isinstance(part, SelectCore)):
+        yield from (result.node for result in core.results)
+        yield from (node for row in core.values for node in row)
+
+
+def _comparisons(node: Expression, core: SelectCore) -> Iterator[Comparison]:
+    """Yield each column that one of a core's conditions compares with other values than constants."""
     match node:
         case nodes.ComparisonOperation(operator, left, right) if operator != "!=":
-            yield from _comparison(left, operator, right)
-            yield from _comparison(right, SWAPPED_OPERATORS.get(operator, operator), left)
+            yield from _comparison(left, operator, right, core)
+            yield from _comparison(right, SWAPPED_OPERATORS.get(operator, operator), left, core)
         case nodes.Between(subject, low, high):
-            yield from _comparison(subject, ">=", low)
-            yield from _comparison(subject, "<=", high)
-        case nodes.Membership(nodes.ColumnReference(column), [nodes.SubqueryRows() as rows]):
-            yield column, "=", [Values(rows)]
+            yield from _comparison(subject, ">=", low, core)
+            yield from _comparison(subject, "<=", high, core)
+        case nodes.Membership(subject, [nodes.SubqueryRows(select) as rows]):
+            for position, column in listed_columns(subject, select):
+                yield Comparison(column, "=", [Values(rows, position=position)])
+        case nodes.ExistsSubquery(Select([inner])) if not (inner.grouped or any(s.table for s in inner.sources)):
+            for part in conjuncts(inner.where):  # an outer row counts only if the subquery has a row for it
+                yield from _comparisons(part, inner)
         case nodes.Disjunction(parts):
-            first, *others = [{c: values for c, op, values in _comparisons(part) if op == "="} for part in parts]
+            first, *others = [{c: values for c, op, values in _comparisons(part, core) if op == "="} for part in parts]
             for column, values in first.items():
                 if all(column in other for other in others):
-                    yield column, "=", [*values, *(each for other in others for each in other[column])]
+                    yield Comparison(column, "=", [*values, *(each for other in others for each in other[column])])
 
 
-def _comparison(
-    subject: Expression, operator: str, other: Expression
-) -> Iterator[tuple[SourceColumn, str, list[Values]]]:
-    """Yield the subject if it is a column, and `other` is one value from subqueries or one for each row of a source."""
-    column, sources = column_of(subject), outer_sources(other)
-    if column and not sources and has_subquery(other):
-        yield column, operator, [Values(other)]
-    elif column and len(sources) == 1 and _is_null_without_row(other):
-        yield column, operator, [Values(other, *sources)]
+def listed_columns(subject: Expression, select: Select) -> list[tuple[int, SourceColumn]]:
+    """Return the columns that are compared with a subquery, alone or in a row, with the positions of their results."""
+    values = subject.operands if isinstance(subject, nodes.RowValue) else [subject]
+    if len(values) != len(select.types):  # SQLite will refuse it
+        return []
+    return [(position, column) for position, value in enumerate(values) if (column := column_of(value))]
 
 
-def _is_null_without_row(node: Expression) -> bool:
-    """Say whether an expression is sure to be NULL where an outer join has found no row for its source."""
-    if isinstance(node, KEEPING_NULL):
-        return all(is_constant(operand) or _is_null_without_row(operand) for operand in node.operands)
-    return isinstance(node, nodes.ColumnReference)
+def _comparison(subject: Expression, operator: str, other: Expression, core: SelectCore) -> Iterator[Comparison]:
+    """Yield the subject's columns, if `other` is one value or row from subqueries, or one for each row of a source."""
+    column, sources = column_of(subject), list(outer_sources(other))
+    if isinstance(subject, nodes.RowValue) and isinstance(other, nodes.ScalarSubquery):
+        for position, part in listed_columns(subject, other.select):
+            if operator == "=" or position == 0:  # the later values only settle ties
+                yield Comparison(part, _INCLUSIVE.get(operator, operator), [Values(other, position=position)])
+    elif column and has_subquery(other):
+        if not sources:
+            yield Comparison(column, operator, [Values(other)])
+    elif column and len(sources) == 1 and _has_no_padded_value(other, sources[0], core):
+        yield Comparison(column, operator, [Values(other, sources[0])])
 
 
-def _is_column_of_a_read(values: Values, reads: Reads) -> bool:
-    """Say whether the values are a read's keys, or a recursive step's. Those narrow other reads with no SQL."""
+def _has_no_padded_value(node: Expression, source: FromSource, core: SelectCore) -> bool:
+    """Say whether a source's own rows give all of an expression's values. A row that an outer join pads may add one."""
+    return is_never_padded(source, core) or is_null_when_padded(node, source)
+
+
+def _is_column_of_a_read(values: Values, sql_type: types.SqlType, reads: Reads) -> bool:
+    """Say whether the values are a read's keys of this type, or a recursive step's. Those narrow reads with no SQL."""
     node = values.node
     if isinstance(node, nodes.SubqueryRows) and not node.select.operators:
-        node = node.select.cores[0].results[0].node
+        node = node.select.cores[0].results[values.position or 0].node
     column = column_of(node)
-    if not column:
+    if not column or column.type is not sql_type:
         return False
     source = origin(column).source
     recursive_tables = [read.recursion.common_table for read in reads.values() if read.recursion]
     return source in reads or source.common_table in recursive_tables
-
-
-def _fits(column: SourceColumn, sql_type: types.SqlType) -> bool:
-    """Say whether a query compares values of this type with a column as SQLite does. Numbers are checked later."""
-    if column.type in _PLAIN_NUMBERS:
-        return sql_type in (*_PLAIN_NUMBERS, types.ANY)
-    return sql_type is column.type and comparable(sql_type) and not sql_type.collation
 
 
 def _is_self_contained(parts: list[Any], values: list[Values]) -> bool:
@@ -200,11 +239,12 @@ def _most_rows(select: Select, reads: Reads) -> int | None:
 def _has_one_row(select: Select, reads: Reads) -> bool:
     """Say whether a SELECT cannot give several rows, of which the first would be a matter of chance."""
     [core, *others] = select.cores
-    if others or core.values:
+    if others or len(core.values) > 1:
         return False
     if not core.sources or (core.grouped and not core.group) or _most_rows(select, reads) == 1:
         return True
-    return names_one_row(core)
+    inner = select_of(core.sources[0]) if len(core.sources) == 1 else None
+    return _has_one_row(inner, reads) if inner else names_one_row(core)
 
 
 def _has_no_bare_column(core: SelectCore) -> bool:

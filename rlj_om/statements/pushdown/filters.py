@@ -4,7 +4,7 @@ SQLite is given a superset of the rows that count, and applies every condition i
 conditions on it alone, and through the keys of the tables that it is joined to.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,9 +14,17 @@ from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.inference import is_constant
 from rlj_om.statements.pushdown import origins
-from rlj_om.statements.pushdown.computed import ComputedFilter, computed_filters
+from rlj_om.statements.pushdown.computed import (
+    Comparison,
+    ComputedFilter,
+    Values,
+    computed_filters,
+    filters_for,
+    listed_columns,
+)
 from rlj_om.statements.pushdown.origins import narrowable_origins, origin
 from rlj_om.statements.pushdown.recursion import Recursion, recursion_by, recursive_step
+from rlj_om.statements.pushdown.row_values import implied_tests
 from rlj_om.statements.pushdown.split import RedisRead, is_lookup
 from rlj_om.statements.pushdown.translate import QueryTranslator, comparable, require
 from rlj_om.statements.sqlite.render import RenderedSql
@@ -37,7 +45,7 @@ from rlj_om.statements.tables import TableColumn
 # Guesses at the share of a table that an index gives for a condition.
 _ONE_ROW, _ONE_VALUE, _RANGE, OPEN_RANGE = 1e-6, 0.1, 0.15, 0.4
 
-_ColumnPairs = Iterator[tuple[SourceColumn | None, SourceColumn | None]]
+_ColumnPairs = Iterable[tuple[SourceColumn | None, SourceColumn | None]]
 
 
 class KeyLink(NamedTuple):
@@ -45,6 +53,7 @@ class KeyLink(NamedTuple):
 
     supplier: SourceColumn
     target: SourceColumn
+    matches_null: bool = False  # as in EXCEPT and INTERSECT. No key stands for NULL, so the supplier must have none
 
 
 @dataclass
@@ -92,19 +101,19 @@ def push_down(select: Select, pushed_selects: list[RedisRead]) -> Pushdown:
         for condition in source_conditions(core):
             _add_filters(condition, reads)
             links += _links(_joined_columns(condition), reads)
-            pushdown.computed_filters |= dict.fromkeys(computed_filters(condition.node, condition.sources, reads))
+            pushdown.computed_filters |= dict.fromkeys(computed_filters(condition.node, core, condition.sources, reads))
             compared = [origin(column) for pair in equalities(condition.node) for column in pair]
             pushdown.joined += [column for column in compared if column.source in reads and not column.type.key]
         links += [link for link in _links(_tested_columns(core), reads) if link not in links]
         pushdown.columns_with_keys += _compared_by_key(core)
     pushdown.joined += [column for column in pushdown.columns_with_keys if column.source in reads]
     for compound in (item for item in walk(select) if isinstance(item, Select)):
-        links += _links(_matched_results(compound), reads)
+        _narrow_matched_results(compound, pushdown, links)
     _add_transitive_links(links)
     for link in links:
         supplier = _supplying_column(link.supplier, reads)
         if supplier and supplier.source is not link.target.source:
-            pushdown.links.append(KeyLink(supplier, link.target))
+            pushdown.links.append(link._replace(supplier=supplier))
     return pushdown
 
 
@@ -147,7 +156,11 @@ def _supplying_column(column: SourceColumn, reads: dict[FromSource, RedisRead]) 
 def _add_transitive_links(links: list[KeyLink]) -> None:
     """Let each supplier also narrow whatever its target would, by the same column."""
     for link in links:  # the loop also visits the links that it adds
-        onward = [KeyLink(link.supplier, other.target) for other in links if other.supplier is link.target]
+        onward = [
+            KeyLink(link.supplier, other.target, link.matches_null and other.matches_null)
+            for other in links
+            if other.supplier is link.target
+        ]
         links += [new for new in onward if new not in links and new.supplier.source is not new.target.source]
 
 
@@ -186,10 +199,10 @@ def source_conditions(core: SelectCore) -> Iterator[_SourceCondition]:
 
 
 def _required_conditions(condition: Expression | None) -> Iterator[Expression]:
-    """Yield a condition's conjuncts, and what all the arms of an OR among them have in common."""
+    """Yield a condition's conjuncts, and what all the arms of an OR among them have in common. Rows are taken apart."""
     for node in conjuncts(condition):
-        yield node
-        yield from queries.in_every_arm(node)
+        for required in (node, *queries.in_every_arm(node)):
+            yield from implied_tests(required)
 
 
 # Conditions on one table
@@ -236,7 +249,7 @@ def _selectivity(node: Expression, table_columns: dict[SourceColumn, TableColumn
         case nodes.Disjunction(parts):
             return min(sum(_selectivity(part, table_columns) for part in parts), 1)
     column, *others = [table_columns.get(column) for column in columns_in(node)] or [None]
-    if others or not (column and column.indexed):
+    if others or not (column and column.leads_an_index):
         return 1
     if is_lookup(node):
         return min((_ONE_ROW if column.unique else _ONE_VALUE) * (len(node.operands) - 1), 1)
@@ -298,7 +311,7 @@ def _joined_columns(condition: _SourceCondition) -> _ColumnPairs:
     yield from targets(equalities(node))
     match node:
         case nodes.Membership(subjects, [nodes.SubqueryRows(select)]):
-            for position, subject in _listed_columns(subjects, select):
+            for position, subject in listed_columns(subjects, select):
                 yield from ((subject, origins.narrowable_result(select, core, position)) for core in select.cores)
                 if subject.source in condition.sources and not select.operators:
                     yield origins.result_column(select.cores[0], position), subject
@@ -312,14 +325,6 @@ def _joined_columns(condition: _SourceCondition) -> _ColumnPairs:
         yield from targets(inner)
 
 
-def _listed_columns(subject: Expression, select: Select) -> list[tuple[int, SourceColumn]]:
-    """Return the columns on the left of an IN, alone or in a row of values, with the positions of their results."""
-    values = subject.operands if isinstance(subject, nodes.RowValue) else [subject]
-    if len(values) != len(select.types):  # SQLite will refuse it
-        return []
-    return [(position, column) for position, value in enumerate(values) if (column := column_of(value))]
-
-
 def _tested_columns(core: SelectCore) -> _ColumnPairs:
     """Yield each (supplier, target) pair of an IN whose false results count too, as among results or under a NOT.
 
@@ -327,9 +332,9 @@ def _tested_columns(core: SelectCore) -> _ColumnPairs:
     """
 
     def is_never_null(column: SourceColumn | None, owner: SelectCore) -> bool:
-        is_required = column and column.table_column and not column.table_column.nullable
-        is_required = is_required and column and column.type.kind != "float"  # SQLite takes NaN as NULL
-        return bool(column and is_required and origins.is_never_padded(column.source, owner) and not owner.grouped)
+        return bool(
+            column and not _may_be_null(column) and origins.is_never_padded(column.source, owner) and not owner.grouped
+        )
 
     for node in walk([core.results, core.where]):
         match node:
@@ -339,25 +344,45 @@ def _tested_columns(core: SelectCore) -> _ColumnPairs:
                     yield subject, listed
 
 
-def _matched_results(select: Select) -> _ColumnPairs:
-    """Yield each (supplier, target) pair of columns that EXCEPT or INTERSECT matches.
+def _narrow_matched_results(compound: Select, pushdown: Pushdown, links: list[KeyLink]) -> None:
+    """Let the cores of an EXCEPT or INTERSECT narrow each other: add to `links`, or else a computed filter."""
+    has_two_cores = len(compound.cores) == 2  # a third might bring a collation
+    for supplying, position, target in _matched_results(compound):
+        supplier, matches_null = _result_field(compound, supplying, position), _may_be_null(target)
+        links += [link._replace(matches_null=matches_null) for link in _links([(supplier, target)], pushdown.reads)]
+        if has_two_cores and not (supplier or matches_null):
+            rows = nodes.SubqueryRows(Select([supplying], types=compound.types))
+            comparison = Comparison(target, "=", [Values(rows, position=position)])
+            pushdown.computed_filters |= dict.fromkeys(filters_for(comparison, pushdown.reads))
 
-    A later core's row counts only if the first core has it, and the reverse holds for INTERSECT. These take NULL to
-    equal NULL, which no key does, so a supplier must have none.
+
+def _matched_results(select: Select) -> Iterator[tuple[SelectCore, int, SourceColumn]]:
+    """Yield each field that EXCEPT or INTERSECT matches with another core's result, after that core and its position.
+
+    A later core's row counts only if the first core has it, and the reverse holds for INTERSECT.
     """
     if not select.operators or not set(select.operators) <= {"EXCEPT", "INTERSECT"}:
         return
     first, *others = select.cores
     pairs = [(first, core) for core in others]
     pairs += [(core, first) for core, operator in zip(others, select.operators, strict=True) if operator == "INTERSECT"]
-    unlimited = replace(select, limit=None)  # the limit applies to the matched rows, which stay as they are
     for position in range(len(select.types)):
-        for pair in pairs:
-            supplier, target = (
-                origins.sole_origin(origins.narrowable_result(unlimited, core, position), core) for core in pair
-            )
-            if supplier and supplier.table_column and not supplier.table_column.nullable:
-                yield supplier, target
+        for supplying, core in pairs:
+            target = _result_field(select, core, position)
+            if target and not target.type.key:  # with a key, the compound may take different values for equal
+                yield supplying, position, target
+
+
+def _result_field(compound: Select, core: SelectCore, position: int) -> SourceColumn | None:
+    """Return the field that gives a result of one of a compound's cores, if that core may be narrowed by it."""
+    # The compound's limit applies to the matched rows, which stay as they are.
+    alone = replace(compound, cores=[core], operators=[], limit=None)
+    return origins.sole_origin(origins.narrowable_result(alone, core, position), core)
+
+
+def _may_be_null(column: SourceColumn) -> bool:
+    """Say whether SQLite may have NULL in a field's column. It takes NaN as NULL."""
+    return not column.table_column or column.table_column.nullable or column.type.kind in ("float", "any")
 
 
 def _links(pairs: _ColumnPairs, reads: dict[FromSource, RedisRead]) -> Iterator[KeyLink]:

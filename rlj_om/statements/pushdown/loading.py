@@ -70,6 +70,7 @@ class TableLoader:
         self.cut_short: set[FromSource] = set()  # the reads that may have more rows than their first
         self._waiting = list(self.reads.values())
         self._keys: dict[SourceColumn, set[Any]] = {}
+        self._columns_with_null: set[SourceColumn] = set()  # of those in `_keys`
         # For each table, the key filters of the reads that had no other filter. It has all the rows that they allow.
         self._loaded_under_filters: dict[str, list[_KeysByField]] = defaultdict(list)
         for name, read in {self.names[source]: read for source, read in self.reads.items()}.items():
@@ -140,7 +141,8 @@ class TableLoader:
         """Return the filters that the keys of finished reads put on a read, where they are few enough to help."""
         filters = []
         known: list[tuple[SourceColumn, SourceColumn | None, str, set[Any] | None]]
-        known = [(link.target, link.supplier, "=", self._keys.get(link.supplier)) for link in self.links]
+        usable = [link for link in self.links if not (link.matches_null and link.supplier in self._columns_with_null)]
+        known = [(link.target, link.supplier, "=", self._keys.get(link.supplier)) for link in usable]
         known += [(item.target, None, item.operator, values) for item, values in self._computed_values.items()]
         for target, supplier, operator, keys in known:
             if target.source is read.source and keys is not None:
@@ -231,6 +233,8 @@ class TableLoader:
         else:
             yield from _fetch_recursively(read, start, key_filters, take_page, snapshot)
         for column, collected in keys.items():
+            if None in collected or column.type.kind == "float":  # SQLite takes NaN as NULL
+                self._columns_with_null.add(column)
             if read.sqlite_conditions and (must_insert or already_loaded):
                 passing = Compute(partial(self._passing_values, read, column))
                 yield passing

@@ -9,7 +9,14 @@ from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, Selec
 from rlj_om.statements.syntax.tree import walk
 
 # The operations whose result is NULL if any operand is.
-KEEPING_NULL = (nodes.ArithmeticOperation, nodes.Remainder, nodes.Concatenation, nodes.UnaryMinus)
+_KEEPING_NULL = (
+    nodes.ArithmeticOperation,
+    nodes.Remainder,
+    nodes.Concatenation,
+    nodes.UnaryMinus,
+    nodes.JsonExtraction,
+    nodes.Cast,
+)
 
 
 def make_left_joins_inner(select: Select) -> None:
@@ -28,13 +35,14 @@ def _drops_padded_rows(condition: Expression, source: FromSource) -> bool:
         case nodes.Disjunction(parts):
             return all(_drops_padded_rows(part, source) for part in parts)
         case nodes.ComparisonOperation(_, left, right):
-            return _is_null_when_padded(left, source) or _is_null_when_padded(right, source)
+            return is_null_when_padded(left, source) or is_null_when_padded(right, source)
         case nodes.Between(subject) | nodes.Membership(subject):
-            return _is_null_when_padded(subject, source)
+            return is_null_when_padded(subject, source)
     return False
 
 
-def _is_null_when_padded(value: Expression, source: FromSource) -> bool:
-    if isinstance(value, KEEPING_NULL):
-        return any(_is_null_when_padded(operand, source) for operand in value.operands)
+def is_null_when_padded(value: Expression, source: FromSource) -> bool:
+    """Say whether an expression is sure to be NULL where an outer join has found no row for a source."""
+    if isinstance(value, _KEEPING_NULL):
+        return any(is_null_when_padded(operand, source) for operand in value.operands)
     return isinstance(value, nodes.ColumnReference) and value.column.source is source

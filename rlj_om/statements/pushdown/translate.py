@@ -17,6 +17,7 @@ from rlj_om.api.expressions.terms import Condition, Expr, asc, desc
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries, types
 from rlj_om.statements.inference import is_aggregate, is_constant
+from rlj_om.statements.pushdown.row_values import row_comparison
 from rlj_om.statements.queries import OPERATORS, SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
@@ -27,7 +28,7 @@ from rlj_om.statements.variables import translated
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
 _COMPARABLE_NUMBER_KINDS = ({"int", "float"}, {"int", "decimal"})
 _NUMBER = re.compile(r" *[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)? *")  # text that an affinity makes a number
-_PERHAPS_NUMBER = re.compile(r"[\s+.eE-]*[0-9][\s0-9+.eE-]*(\0.*)?", re.DOTALL)
+PERHAPS_NUMBER = re.compile(r"[\s+.eE-]*[0-9][\s0-9+.eE-]*(\0.*)?", re.DOTALL)
 _GLOB_PREFIX = re.compile(r"[^*?\[\0]+\*")
 
 
@@ -230,7 +231,7 @@ class QueryTranslator:
                 return test
             case nodes.ComparisonOperation(operator, nodes.RowValue(lefts), nodes.RowValue(rights)):
                 require(len(lefts) == len(rights))
-                return self.condition(_row_comparison(operator, lefts, rights), negated)
+                return self.condition(row_comparison(operator, lefts, rights), negated)
             case nodes.ComparisonOperation("=", left, right) if _is_key_from(left, right) or _is_key_from(right, left):
                 test = self.result(left) == self.result(right)
             case nodes.ComparisonOperation(operator, nodes.ColumnReference() as left, nodes.ScalarSubquery(select)):
@@ -374,22 +375,7 @@ def _is_integer_beside_a_word(subject: Expression, other: Expression) -> bool:
     if not (column_of(subject) and subject.type is types.INT and is_constant(other) and other.type is types.TEXT):
         return False
     value = evaluate(other)
-    return type(value) is str and not _PERHAPS_NUMBER.fullmatch(value)
-
-
-def _row_comparison(operator: str, lefts: list[Expression], rights: list[Expression]) -> Expression:
-    """Write a comparison of two rows of values as comparisons of single values."""
-
-    def compared(sign: str, place: int = 0) -> Expression:
-        return nodes.ComparisonOperation(sign, lefts[place], rights[place], type=types.INT)
-
-    if operator in ("=", "!="):
-        tests = [compared(operator, place) for place in range(len(lefts))]
-        return nodes.Conjunction(tests) if operator == "=" else nodes.Disjunction(tests)
-    if len(lefts) == 1:
-        return compared(operator)
-    rest = _row_comparison(operator, lefts[1:], rights[1:])
-    return nodes.Disjunction([compared(operator[0]), nodes.Conjunction([compared("="), rest])])
+    return type(value) is str and not PERHAPS_NUMBER.fullmatch(value)
 
 
 def _is_keyset_test(node: Expression) -> bool:

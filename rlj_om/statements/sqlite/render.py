@@ -10,7 +10,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rlj_om.statements import types
-from rlj_om.statements.inference import as_exact, has_affinity, is_field, is_nullif, picked_operands, reads_as_text
+from rlj_om.statements.inference import (
+    affinity_of,
+    as_exact,
+    has_affinity,
+    is_field,
+    is_nullif,
+    picked_operands,
+    reads_as_text,
+)
 from rlj_om.statements.sqlite.comparing import comparison_keys, folding_key, key_kind, types_of
 from rlj_om.statements.sqlite.frames import may_be_empty, with_current_row
 from rlj_om.statements.sqlite.functions import FLOAT_MARK
@@ -86,13 +94,19 @@ class Renderer:
         return "WITH RECURSIVE " + ", ".join(defined) if defined else ""
 
     def values(
-        self, tables: list[nodes.CommonTable], values: Sequence[tuple[Expression, FromSource | None]], limit: int
+        self,
+        tables: list[nodes.CommonTable],
+        values: Sequence[tuple[Expression, FromSource | None, int | None]],
+        limit: int,
     ) -> str:
-        """Return a SELECT of some expressions' values, each for the rows of its source. They may use `tables`."""
+        """Return a SELECT of some expressions' values. They may use `tables`.
 
-        def rows(node: Expression, source: FromSource | None) -> str:
-            if isinstance(node, nodes.SubqueryRows):
-                return f"SELECT * FROM ({self.select(node.select)})"
+        Each comes with the source for whose rows it is worked out or, for a subquery's rows, the position of a result.
+        """
+
+        def rows(node: Expression, source: FromSource | None, position: int | None) -> str:
+            if isinstance(node, nodes.SubqueryExpression) and position is not None:
+                return f"SELECT column{position + 1} FROM ({self.select(node.select)})"
             return f"SELECT {self.stored_value(node)}" + (f" FROM {self._source(source)}" if source else "")
 
         return f"{self._with_clause(tables)} {' UNION ALL '.join(rows(*each) for each in values)} LIMIT {limit}"
@@ -290,7 +304,7 @@ class Renderer:
         def one_value(node: Expression, kind: str | None) -> str:
             """Return one value, through the key function of this kind if it needs that."""
             column = column_of(node)
-            if not kind or (kind != "decimal" and column and node.type.kind in types.NUMBER_KINDS):
+            if not kind or (kind != "decimal" and _has_numeric_affinity(node)):
                 return self.native_value(node)
             if column and column in self.columns_with_keys and key_kind([node.type]) == kind:
                 return f"{self._alias(column.source)}.{key_column(column)}"
@@ -420,6 +434,13 @@ class Renderer:
         elif window.order:
             words.append(self._order(window.order))
         return " ".join(words + [part if isinstance(part, str) else self.native_value(part) for part in window.frame])
+
+
+def _has_numeric_affinity(node: Expression) -> bool:
+    """Say whether an expression is a column of numbers, or a cast to one. A key function would lose that affinity."""
+    if isinstance(node, nodes.Cast):
+        return affinity_of(node.type_name) not in ("TEXT", "BLOB")
+    return isinstance(node, nodes.ColumnReference) and node.type.kind in types.NUMBER_KINDS
 
 
 def _marked_decimal(value: Any) -> str:
