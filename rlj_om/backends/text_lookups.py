@@ -72,6 +72,10 @@ class TextIndex(NamedTuple):
         pattern = phrase_pattern(wanted_words(phrase, analysis), analysis)
         return {"op": "text_phrase_counts", "index": self.name, "pattern": pattern, "numbers": numbers, "label": label}
 
+    def keys_of(self, numbers: list[int], label: int) -> Part:
+        """Return the part that gives, after `label`, the key of each row with one of these numbers."""
+        return {"op": "text_keys", "index": self.name, "numbers": numbers, "label": label}
+
     def totals(self, label: int) -> Part:
         """Return the part that gives, after `label`, how many rows and words the index holds, and if it is exact."""
         return {"op": "text_totals", "index": self.name, "label": label}

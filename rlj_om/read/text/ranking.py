@@ -27,13 +27,14 @@ from rlj_om.read.execution import Execution, Row
 from rlj_om.read.lookup import RowConsumer, ShardLookup
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.read.text.postings import read_postings
+from rlj_om.read.text.tied_rows import can_order_ties
 from rlj_om.schema.records.text_entries import texts_reader
 from rlj_om.schema.tables.table import Column
 from rlj_om.schema.text.search import PendingScore, RowTexts, Statistics, TextSearch, Totals
 from rlj_om.wire.effects import Op
 
 if TYPE_CHECKING:
-    from rlj_om.read.text.candidates import Candidates
+    from rlj_om.read.text.candidates import Batch, Candidates
 
 _FEW_ROWS = 100  # at most so many of a shard's rows are read with their postings
 _ROUNDING = 1 + 1e-12  # a row's score may pass its bound by so much, since sums are taken in another order
@@ -45,6 +46,7 @@ class _Relevance(NamedTuple):
     term: ScalarCall
     orders_results: bool  # the results are matching rows, or joins of them, with the highest relevance first
     reads_one_table: bool
+    next_key: SortKey | None  # by which results with one score are sorted
 
 
 def has_search(params: Params) -> bool:
@@ -59,7 +61,7 @@ def _relevances(spec: Spec) -> list[_Relevance]:
     first_key = spec.order[0] if spec.order and keeps_rows else None
     is_alone = not (spec.joins or spec.includes)
     return [
-        _Relevance(term, first_key == SortKey(term, descending=True), is_alone)
+        _Relevance(term, first_key == SortKey(term, descending=True), is_alone, next(iter(spec.order[1:]), None))
         for term in full_text.relevances_in(spec)
     ]
 
@@ -92,7 +94,9 @@ def _with_ranking(
     from rlj_om.read.text.candidates import ranked_search
 
     own_writes = _own_writes(snapshot, store, columns, search)
-    return (yield from ranked_search(snapshot, index, search, shards, own_writes, best))
+    key = columns[0].source.key
+    breaks_ties_by_key = relevance.next_key == SortKey(key) and can_order_ties(store, key, search)
+    return (yield from ranked_search(snapshot, index, search, shards, own_writes, best, breaks_ties_by_key))
 
 
 def with_rankings(catalog: Catalog, spec: Spec, params: Params, snapshot: Snapshot, wanted: int | None) -> Op[Params]:
@@ -133,6 +137,17 @@ def _score_to_beat(test: Test, search: TextSearch, held: Sequence[Row], needed: 
         return 0
     scores: list[Any] = list(map(search.score, _texts_of(test, [row[0] for row in held])))
     return float(heapq.nlargest(needed, scores)[-1])
+
+
+def _rows_before_ties(test: Test, search: TextSearch, root: ReadStep, held: Sequence[Row], batch: Batch) -> int:
+    """Count the results so far that sort before every row which is yet to be read, where the next of those tie."""
+    if batch.best_below is not None and batch.best_below >= batch.lowest / _ROUNDING:
+        return 0
+    rows = [row[0] for row in held]
+    scores: list[Any] = list(map(search.score, _texts_of(test, rows)))
+    keys = map(root.store.key_kind.plain, map(root.key, rows))
+    next_place = (-batch.lowest, batch.ties_left[0].key)
+    return sum((-score, key) < next_place for score, key in zip(scores, keys, strict=True))
 
 
 def _noting_scores(test: Test, root: ReadStep, execution: Execution, take: RowConsumer) -> RowConsumer:
@@ -178,5 +193,7 @@ def read_best_first(
         least_bound = _score_to_beat(test, search, held, needed) / _ROUNDING
         if batch.best_left < least_bound:
             return
-        batch, take_batch = candidates.after(batch, least_bound), take
+        if batch.ties_left and _rows_before_ties(test, search, root, held, batch) >= needed:
+            return
+        batch, take_batch = (yield from candidates.after(execution.snapshot, batch, least_bound)), take
         lookups = execution.tasks(root, batch.parts)

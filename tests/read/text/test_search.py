@@ -11,7 +11,7 @@ import Stemmer
 
 import rlj_om
 from rlj_om import ConflictError, Field, HashModel, QueryError, SchemaError, check, func, transaction
-from rlj_om.read.text import ranking, word_order
+from rlj_om.read.text import candidates, ranking, word_order
 from rlj_om.schema.records.record import Index, Path
 from rlj_om.schema.records.text_entries import text_tokens
 from rlj_om.schema.text.analyser import analyse
@@ -35,7 +35,8 @@ def rows_read(action):
     return sum(call.rows_read for call in calls)
 
 
-def test_drawn_searches_match_what_fts5_does(any_db, page_budget):
+def test_drawn_searches_match_what_fts5_does(any_db, page_budget, monkeypatch):
+    monkeypatch.setattr(candidates, "_MOST_SPARE_TIES", 0)
     random, Issue = Random(1), issue_model(any_db)
     for issues in stages(any_db, Issue, lambda _: draw_issue(random), random, page_budget):
         with closing(Fts5(issues)) as oracle:
@@ -154,6 +155,30 @@ def test_check_finds_and_repairs_lost_postings(each_backend, lost):
     assert [problem.key for problem in check(Issue)] == ["2", "1"]
     assert all(problem.repaired for problem in check(Issue, repair=True)) and check(Issue) == []
     assert ids(Issue.find().search("cra", prefix=True).limit(5)) == [2, 1]
+
+
+@pytest.mark.parametrize("key_of", [int, "rlj:{}".format], ids=["numbers", "texts"])
+def test_rows_that_tie_in_their_score_are_read_in_the_order_of_their_keys(any_db, key_of, monkeypatch):
+    key = (type(key_of(0)), Field(primary_key=True))
+    Row = model(any_db, any_db.base(), id=key, body=(str, Field(full_text_search=True)), odd=bool)
+    numbers = Random(1).sample(range(-20, 280), 300)
+    Row.add([Row(id=key_of(n), body="crash" if n % 100 == 7 else "crash report", odd=n % 2) for n in numbers])
+    best = sorted(numbers, key=lambda n: (n % 100 != 7, key_of(n)))
+    hits, expected = Row.find().search("crash"), list(map(key_of, best))
+    assert ids(hits.limit(10)) == expected[:10]
+    assert ids(hits.where(Row.odd == False).limit(10)) == [key_of(n) for n in best if n % 2 == 0][:10]
+    assert [row.id for row in hits.paginate(10, hits.paginate(90).next).items] == expected[90:100]
+    assert rows_read(hits.limit(10).all) == 10
+
+    in_key_order = candidates.in_key_order
+
+    def after_a_write(*arguments):
+        elsewhere(lambda: (Row.delete(expected[4]), Row(id=expected[5], body="paint", odd=False).save()))
+        return in_key_order(*arguments)
+
+    monkeypatch.setattr(candidates, "in_key_order", after_a_write)
+    assert ids(hits.limit(10)) == expected[:10]
+    assert ids(hits.limit(10)) == expected[:4] + expected[6:12]
 
 
 def test_a_search_sees_one_instant(each_backend, page_budget, monkeypatch):

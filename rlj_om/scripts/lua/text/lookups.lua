@@ -175,6 +175,24 @@ function run_step.text_phrase_counts(shard, part, page)
   return true
 end
 
+-- Returns the key in a text that `outlines_and_keys` has given.
+local function key_after_outline(row)
+  return row:sub(row:find('\0', 1, true) + 1)
+end
+
+-- Puts a list into the page after a part's {index, numbers, label} label: the key of each of those rows, or 0 if
+-- the row is gone.
+function run_step.text_keys(shard, part, page)
+  local keys, bytes = {}, 0
+  for i, row in ipairs(outlines_and_keys(shard.prefix .. part.index, part.numbers, 1, #part.numbers)) do
+    keys[i], bytes = row and key_after_outline(row) or 0, bytes + (row and #row or 0)
+  end
+  page.docs[#page.docs + 1] = part.label
+  page.docs[#page.docs + 1] = keys
+  work_left = work_left - #keys / 4 - bytes / 2000
+  return true
+end
+
 -- Tells whether a row's outline has, for each phrase, one of the patterns in that phrase's list.
 local function may_have_phrases(row, phrases)
   for _, patterns in ipairs(phrases) do
@@ -196,7 +214,7 @@ function run_step.text_rows(shard, part, page)
   local last = math.min(#numbers, first + math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND) - 1)
   for _, row in ipairs(outlines_and_keys(shard.prefix .. part.index, numbers, first, last)) do
     if row and (not part.phrases or may_have_phrases(row, part.phrases)) then
-      keys[#keys + 1] = row:sub(row:find('\0', 1, true) + 1)
+      keys[#keys + 1] = key_after_outline(row)
     end
   end
   if keys[1] then
