@@ -164,7 +164,7 @@ class Session:
         subject: Hashable,
     ) -> Op[Any]:
         """Run a query on a snapshot that shows the writes, record its `summary` as a read, and return its result."""
-        results = []
+        first_result = []  # for the caller. A repeat needs only its summary.
 
         def attempt(read: RecordedRead) -> Op[Any]:
             """Run the query once, and give `read` the checks for it. After two replays those go by the change log."""
@@ -180,15 +180,17 @@ class Session:
             return result
 
         def rerun(read: RecordedRead) -> Op[Any]:
+            is_first = read.footprint is None
             result = yield from self.catalog.with_retries(lambda: attempt(read))
-            results.append(result)
+            if is_first:
+                first_result.append(result)
             # The second argument says whether the work is large enough to be taken off an event loop.
             return (yield from run_in_thread(partial(summary, result), is_long(result)))
 
         read = RecordedRead(writes, (tables[0], None), rerun)
         read.subject, read.answer = subject, (yield from rerun(read))
         self.reads.append(read)
-        return results.pop()
+        return first_result.pop()
 
     def check_constraints(self, writes: WriteHistory) -> Op[None]:
         """Raise the error that committing these writes would raise now. The outcome counts as a read."""
@@ -245,6 +247,8 @@ class Session:
         """
         intents, self._committing, self._attachments = (yield from writes.all_intents()), writes, attachments
         self._has_hooks = yield from self.catalog.with_retries(partial(self._any_calls_hook, intents))
+        if len(intents) > batches.BATCH:
+            yield YIELD_TO_LOOP
         if intents and not (siblings or attachments or self.reads or self.workspace.checks or self._has_hooks):
             yield from batches.write_atomically(self.catalog, intents, reservation=self.reservation)
         else:

@@ -181,6 +181,8 @@ class UndoableDraft(Draft):
                 for _ in range(min(len(rows), batches.BATCH)):
                     rows.popitem()
                 yield YIELD_TO_LOOP
+            if isinstance(rows, _JournaledDict):
+                yield from batches.free_in_chunks(rows.touched)
 
 
 def _size(doc: Any) -> int:

@@ -14,6 +14,7 @@ from rlj_om.errors import ForeignKeyError, PartitionError, RljError, SchemaError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
 from rlj_om.scripts.write_protocol import MOST_SUBJECTS
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write.cascades import Explored
 from rlj_om.write.constraints import Conditions, no_parent
 from rlj_om.write.draft import Draft
@@ -149,6 +150,13 @@ class Attempt:
             if ticket:
                 for shard, part in script.shards.items():
                     part.turns = list(reservation.wanted.get(shard.prefix, ())) or msgspec.UNSET
+
+    def free_in_steps(self) -> Op[None]:
+        """Free a large, finished attempt a part at a time, since freeing all at once would hold an event loop."""
+        self.writing_script = None
+        for part in (self._slots, self._changes, self.draft.rows_seen_by_models, self.draft.rows):
+            part.clear()
+            yield YIELD_TO_LOOP
 
     def keys_to_claim(self) -> list[tuple[Shard, str]]:
         """Return the new primary keys that a row in another slot could take at the same moment."""

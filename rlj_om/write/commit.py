@@ -169,6 +169,8 @@ class Write:
             yield from run_in_thread(self._update_models)
         else:
             self._update_models()
+        if self._large:
+            yield from attempt.free_in_steps()
 
     def _next_attempt(self, is_dry_run: bool) -> Op[Attempt]:
         """Build an attempt. If it spans slots because it would replace expired rows there, clear those away first."""

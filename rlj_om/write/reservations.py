@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any
 
 from rlj_om.backends.store import Shard
@@ -83,8 +84,9 @@ class RowReservation:
         self._attempt_seconds = 0.0  # how long an attempt takes
 
     def want(self, shard: Shard, keys: Iterable[str]) -> None:
-        """Has these rows reserved whenever the write must be tried again."""
-        if wanted := keys_to_reserve({*self.wanted.get(shard.prefix, ()), *keys}):
+        """Have the rows with these distinct keys reserved whenever the write must be tried again."""
+        enough = islice(keys, MOST_KEYS + 1)  # with more, the whole table is reserved
+        if wanted := keys_to_reserve({*self.wanted.get(shard.prefix, ()), *enough}):
             self.wanted[shard.prefix] = wanted
             self._servers[shard.prefix] = shard.store.server
 

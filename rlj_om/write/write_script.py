@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rlj_om.backends.commands import CommandArguments, Commands, DocChange
+from rlj_om.backends.commands import KEYS_IN_A_PART, CommandArguments, Commands, DocChange
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
 from rlj_om.schema.records.document import Doc
@@ -24,6 +24,7 @@ from rlj_om.scripts.write_protocol import (
     WriteArguments,
     WriteRequest,
 )
+from rlj_om.wire.collector import run_in_thread
 from rlj_om.wire.effects import Op, PackedArguments, TextCommand
 from rlj_om.wire.server import Script, ScriptCall, Server, hash_tag
 from rlj_om.write import limits
@@ -168,6 +169,9 @@ class WriteScript:
         """Encode the rows and commands now, so that sending is quick. None may be added afterwards."""
         self._packed = PackedArguments.of(self._after_request())
 
+    def count_believed_rows(self) -> int:
+        return sum([part.rows for part in self.shards.values()])
+
     def finish(self, server: Server) -> Op[Findings]:
         """Wait for the script, and return what stopped it. An empty result means that its commands were run."""
         assert self.call, "it must be sealed first"
@@ -207,6 +211,9 @@ def outcome_of(server: Server, call: ScriptCall) -> Op[Outcome]:
 def run_together(server: Server, several: Iterable[WriteScript], most: int) -> Op[Findings]:
     """Run scripts that change no row, each in its own slot."""
     started, findings = list(several), Findings()
+    for script in started:
+        if script.count_believed_rows() > KEYS_IN_A_PART:
+            yield from run_in_thread(script.pack_ahead)
     yield from server.start_several([script.build_call(server, most) for script in started])
     for script in started:
         findings |= yield from script.finish(server)
