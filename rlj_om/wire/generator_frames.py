@@ -9,7 +9,17 @@ from types import CodeType, FrameType
 
 GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
-_SINGLE_STEPS = {"next", "anext", "__next__", "__anext__", "asend", "async_next"}
+_SINGLE_STEPS = {"next", "anext", "__next__", "__anext__", "send", "asend"}
+# The modules that step a generator only to set something up for the code that they then run. No whole web framework is
+# among them, since it steps a streamed response in the same way.
+_SETUP_MODULES = {
+    "_pytest.fixtures",
+    "pluggy._callers",
+    "pytest_asyncio.plugin",
+    "behave.fixture",
+    "litestar._kwargs.dependencies",
+}
+_ANYIO_FIXTURE_RUNNER = "_run_tests_and_fixtures"  # a function, in a module that runs much else
 
 
 def yielding_opener(frame: FrameType | None) -> FrameType | None:
@@ -24,10 +34,10 @@ def yielding_opener(frame: FrameType | None) -> FrameType | None:
         if not frame.f_code.co_flags & GENERATORS:
             return None
         driver = _driver_of(frame)
-        if driver and driver.f_code.co_name in ENTERING:
+        if driver and driver.f_code.co_name in ENTERING and not _SINGLE_STEPS.isdisjoint(driver.f_code.co_names):
             frame = driver
             continue
-        if _module_of(frame).startswith("rlj_om.") or _is_framework_step(driver):
+        if _module_of(frame).startswith("rlj_om.") or (driver and _sets_up_fixtures(driver)):
             return None
         # With no `with` on this line, as for an ExitStack, the block may last for any time.
         return frame if _yields_by_with_line(frame.f_code).get(frame.f_lineno, True) else None
@@ -39,22 +49,33 @@ def _module_of(frame: FrameType) -> str:
 
 
 def _driver_of(generator: FrameType) -> FrameType | None:
-    """Return the frame that is running a generator, looking through other generators."""
+    """Return the frame that is running a generator, looking through generators that only pass its items on."""
     frame = generator.f_back
-    while frame and frame.f_code.co_flags & GENERATORS:
+    while frame and frame.f_code.co_flags & GENERATORS and _yields_straight_after(frame.f_code, frame.f_lasti):
         frame = frame.f_back
     return frame
 
 
-def _is_framework_step(driver: FrameType | None) -> bool:
-    """Tell whether an installed package is taking one step of a generator, as is done to set up a fixture."""
-    if driver is None or _module_of(driver).startswith("rlj_om."):
-        return False
-    if _module_of(driver).startswith("anyio._backends."):  # it is handed the step of a fixture, ready to be awaited
-        return True
-    code = driver.f_code
-    is_installed = "site-packages" in code.co_filename or "dist-packages" in code.co_filename
-    return is_installed and not _SINGLE_STEPS.isdisjoint(code.co_names)
+@lru_cache(maxsize=1024)
+def _yields_straight_after(code: CodeType, offset: int) -> bool:
+    """Tell whether a generator goes from the instruction at `offset` to a `yield`, with no call or test between."""
+    for before, instruction in pairwise(dis.get_instructions(code)):
+        is_same_call = before.opname == "PRECALL" and before.offset <= offset  # Python 3.11 has two for each call
+        if instruction.offset <= offset or is_same_call:
+            continue
+        if instruction.offset in _yield_offsets(code):
+            return True
+        is_call = instruction.opname.startswith("CALL") and "INTRINSIC" not in instruction.opname
+        if is_call or "_IF_" in instruction.opname:
+            break
+    return False
+
+
+def _sets_up_fixtures(driver: FrameType) -> bool:
+    """Tell whether a frame is a framework's that runs a generator as a fixture or a dependency."""
+    module = _module_of(driver)
+    is_anyio_fixture = module.startswith("anyio._backends.") and driver.f_code.co_name == _ANYIO_FIXTURE_RUNNER
+    return module in _SETUP_MODULES or is_anyio_fixture
 
 
 def is_on_stack(generator: FrameType) -> bool:

@@ -1,7 +1,7 @@
 """A generator's block never covers its caller, and a stream is a read of the block that starts it."""
 
 import asyncio
-from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing, contextmanager, nullcontext
 
 import pytest
 from fastapi import FastAPI
@@ -203,6 +203,55 @@ def test_a_call_that_takes_a_generators_rows_does_not_write_them_in_its_tenant(b
 
     bank.Account.add(copies())
     assert bank.Account.find().count() == 5
+
+
+@pytest.mark.parametrize("step", ["next(rows)", "rows.__next__()", "rows.send(None)"])
+def test_an_installed_package_that_steps_a_generator_is_a_caller_like_any_other(step):
+    package = {"__name__": "framework.responses"}
+    exec(compile(f"def first(rows): return {step}", "/lib/site-packages/framework/responses.py", "exec"), package)
+    with closing(tenants_seen("a")) as rows:
+        assert package["first"](rows) == "a"
+        with refused():
+            current_tenant()
+
+
+def test_so_is_a_context_manager_that_loops_over_one():
+    @contextmanager
+    def looping():
+        for _ in tenants_seen("a"):
+            current_tenant()
+        yield
+
+    class Looping(nullcontext):
+        def __enter__(self):
+            for _ in tenants_seen("a"):
+                current_tenant()
+
+    for manager in (looping, Looping):
+        with refused(), manager():
+            pass
+
+
+def test_but_not_one_that_only_passes_its_items_on():
+    async def inner():
+        with using(prefix="a"):
+            yield "a"
+
+    @asynccontextmanager
+    async def passing_on():
+        async for name in inner():
+            yield name
+
+    @contextmanager
+    def delegating():
+        yield from tenant.__wrapped__("b")
+
+    async def main():
+        async with passing_on():
+            return current_tenant()
+
+    with delegating():
+        assert (current_tenant(), asyncio.run(main())) == ("b", "a")
 
 
 @pytest.fixture
