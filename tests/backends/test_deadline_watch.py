@@ -164,6 +164,40 @@ def test_nor_a_row_of_ours_that_another_client_put_back(db, way, is_watched):
     assert Row.find().count() == rows
 
 
+@pytest.mark.parametrize("is_watched", [True, False])
+@pytest.mark.parametrize("others", ["replaced", "deleted"])
+def test_nor_when_another_library_has_also_changed_a_row(db, others, is_watched):
+    Row = filled(db)
+    rows = ROWS if is_watched else 10_500
+    Row.add([Row(id=n, level=n % 2) for n in range(ROWS, rows)])
+    if is_watched:
+        watched(db, Row)
+    levels = {n: n % 2 for n in range(rows)}
+    if others == "replaced":
+        db.server.call("JSON.SET", Row.make_primary_key(3), "$", json.dumps({"id": 3, "level": 1}))
+    else:
+        db.server.call("DEL", Row.make_primary_key(3))
+        del levels[3]
+    for question, answer in zip(questions(Row), expected(levels), strict=True):
+        db.server.call("COPY", Row.make_primary_key(1), Row.make_primary_key(rows))
+        expire(db, Row.make_primary_key(rows))
+        assert question() == answer
+
+
+def test_another_librarys_row_with_a_text_key_is_told_from_a_replaced_one(db):
+    class Row(db.base()):
+        name: str = Field(primary_key=True)
+
+    Row.add([Row(name=f"n{n}") for n in range(ROWS)])
+    watched(db, Row)
+    db.server.call("JSON.SET", Row.make_primary_key("added"), "$", json.dumps({"name": "added"}))
+    assert keys_asked_for(db, Row.find().count) < 50
+    db.server.call("JSON.SET", Row.make_primary_key("n3"), "$", json.dumps({"name": "n3"}))
+    db.server.call("COPY", Row.make_primary_key("n1"), Row.make_primary_key("copy"))
+    expire(db, Row.make_primary_key("copy"))
+    assert Row.find().count() == ROWS + 1
+
+
 def test_nor_a_field_of_a_hash(db):
     Row = filled(db, hashes=True)
     levels = watched(db, Row)

@@ -70,6 +70,8 @@ class SearchStore(SearchLookups):
         }
         if not (self.key_path.composite or record.key_names):  # for the rows that have it only in their key's name
             self.shards[0].wire |= {"key_field": self.key_path.steps[0], "key_is_integer": self.key_kind is kinds.INT}
+            if self.key_kind is kinds.TEXT:
+                self.shards[0].wire["key_is_text"] = True
         if by_key := self.index("order", self.key_path):
             self.shards[0].wire["key_set"] = self.set_name(by_key)
         if record.nested_prefixes:

@@ -13,6 +13,7 @@
 --   all_rows_index          For hashes: the name of a second index, which has every row.
 --   hash_layout             For hashes: how to read one; see search/hashes.lua.
 --   key_field               The primary key's member, for rows that lack it. With key_is_integer it is a number.
+--   key_is_text             The primary key is one field of text.
 --   nested_prefixes         The prefixes of other tables that lie inside this one's.
 --   failures                The index's failures that the client has already looked into.
 --   feed_has_expiry         The table has a feed, which is to get a delete for each row that Redis removes.

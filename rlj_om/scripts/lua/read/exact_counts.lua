@@ -16,6 +16,7 @@
 --   lookups/rows.lua: fetch_rows
 --   read/replies.lua: has_expired_rows, without_absent
 --   read/shared.lua: table_size
+--   search/added_rows.lua: count_added_rows
 --   search/unread_rows.lua: confirm_foreign_rows, confirm_selections
 -- lib/shard.lua describes the fields of a `shard`.
 --#constants FEW_UNREAD_ROWS FOREIGN_QUERY
@@ -82,14 +83,16 @@ end
 
 -- Tells whether a sorted set has one entry for each row but a few that other libraries have added, and no other entry.
 -- If so, it puts those rows in `shard.reply.foreign_rows`. One of ours that was replaced or deleted has left its entry
--- behind, so the set then seems to lack fewer rows than there are of theirs.
+-- behind, so the set then seems to lack fewer rows than there are of theirs, unless COPY or RESTORE has made up for it.
 local function lacks_only_foreign_rows(shard, key)
   local lacking = table_size(shard) - call('ZLEXCOUNT', key, '-', '+')
   if lacking < 1 or lacking > math.min(MOST_FOREIGN_ROWS, shard.cache.max_rows_per_fetch or MOST_FOREIGN_ROWS) then
     return false
   end
   local names = search_functions().matching_names(shard, FOREIGN_QUERY, false, lacking)
-  local docs = names and #names == lacking and without_absent(fetch_rows(shard, names, 1, lacking, true))
+  --#include search/added_rows
+  local are_all_added = names and count_added_rows(shard, names) == lacking
+  local docs = are_all_added and without_absent(fetch_rows(shard, names, 1, lacking, true))
   shard.reply.foreign_rows = docs and #docs == lacking and docs or nil
   return shard.reply.foreign_rows ~= nil
 end

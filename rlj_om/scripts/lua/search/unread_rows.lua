@@ -13,6 +13,7 @@
 --   lib/common.lua: call
 --   lookups/definitions.lua: search_functions
 --   read/page.lua: max_search_results
+--   search/added_rows.lua: count_added_rows
 --   search/hash_fields.lua: fields_exist
 -- lib/shard.lua describes the fields of a `shard`.
 --#include search/hash_fields
@@ -75,11 +76,17 @@ local function select_our_rows(shard, selections)
   selections[1] = { index = shard.key_set, low = '', high = '\255' }
 end
 
--- Tells whether some rows have this library's mark, and yet are not in `key_set`. COPY and RESTORE can make such rows.
-local function has_unlisted_rows(shard)
-  local search = search_functions()
-  local surplus = search.indexed_row_count(shard) - call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
-  return surplus > 0 and surplus > search.count_matches(shard, { query = FOREIGN_QUERY })
+-- Tells whether some rows may have this library's mark and yet not be in `key_set`, as after COPY or RESTORE.
+-- `foreign_names` are the Redis keys of other libraries' rows. If one of those has deleted a row of ours, that can hide
+-- an unlisted one, but then our rows will not be confirmed.
+local function has_unlisted_rows(shard, foreign_names)
+  local listed = call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
+  local surplus = search_functions().indexed_row_count(shard) - listed
+  if surplus <= 0 then
+    return false
+  end
+  --#include search/added_rows
+  return surplus > count_added_rows(shard, foreign_names)
 end
 
 -- Confirms the rows of a query, and returns as `confirm_span` does. If it has too many matches to list, the whole table
@@ -88,7 +95,11 @@ local function confirm_query(shard, selection, selections)
   local names = search_functions().matching_names(shard, selection.query, selection.any, max_search_results)
   if names then
     return names_exist(shard, names)
-  elseif selection.any or selection.query == FOREIGN_QUERY or not shard.key_set or has_unlisted_rows(shard) then
+  elseif selection.any or selection.query == FOREIGN_QUERY or not shard.key_set then
+    return false
+  end
+  local foreign_names = search_functions().matching_names(shard, FOREIGN_QUERY, false, max_search_results)
+  if not foreign_names or has_unlisted_rows(shard, foreign_names) then
     return false
   end
   select_our_rows(shard, selections)
@@ -115,7 +126,7 @@ end
 -- selections do, it confirms all of theirs, and leaves ours in the list.
 local function confirm_foreign_rows(shard, selections, rows)
   local names = search_functions().matching_names(shard, FOREIGN_QUERY, false, math.min(rows, max_search_results))
-  if not names or has_unlisted_rows(shard) then
+  if not names or has_unlisted_rows(shard, names) then
     return confirm_selections(shard, selections)
   end
   select_our_rows(shard, selections)
