@@ -26,7 +26,7 @@ class SharedRow(msgspec.Struct, gc=False):
 def shareable_fields(store: Store, table: Table) -> set[str]:
     """Name the fields whose values can be parsed once for all callers, since nobody can change them."""
     names = core_schemas.immutable_fields(table.completed) & table.codec.types.keys()
-    names = {name for name in names if table.codec.types[name].kind is not kinds.ANY}
+    names = {name for name in names if table.codec.types[name].kind is not kinds.ANY and name.isidentifier()}
     return names if names >= set(table.key.names) and store.reads_as_indexed(table) else set()
 
 

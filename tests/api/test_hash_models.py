@@ -26,7 +26,7 @@ from rlj_om import (
     func,
     relation,
 )
-from tests.support import servers
+from tests.support import lookup_tables, servers
 from tests.support.databases import require
 from tests.support.drawn_models import MODELS, check_model
 from tests.support.hash_models import base, stock_twin
@@ -349,3 +349,34 @@ def test_another_writers_changes_are_seen_where_redisearch_skips_fields_that_it_
         assert (Pet.find(Pet.name == "Rex").count(), Pet.find().count()) == (0, 3)
         Pet.get(1).update(name="Bo")
         assert [pet.name for pet in Pet.find().sort_by("name")] == ["Bo", "Max", "Tom"]
+
+
+@pytest.mark.parametrize(
+    ("name", "alias"), [("first", "first-name"), ("first-name", None), ("first name", None), ("a,b", None)]
+)
+def test_an_indexed_field_may_have_any_name_or_alias(each_backend, name, alias):
+    each_backend.base()
+    field = (str, Field(index=True, alias=alias))
+    Row = lookup_tables.model(each_backend, HashModel, meta={"global_key_prefix": each_backend.prefix}, **{name: field})
+    Row.add([Row(id=n, **{alias or name: "a"}) for n in (1, 2)])
+    query = Row.find(getattr(Row, name) == "b")
+    if each_backend.backend == "search":
+        each_backend.server.call("HSET", Row.make_primary_key(1), name, "b")
+    else:
+        Row.get(1).update(**{name: "b"})
+    assert (lookup_tables.ids(query), query.count()) == ([1], 1)
+    rlj_om.migrate(Row)
+    assert lookup_tables.ids(query) == [1]
+
+
+def test_an_alias_finds_the_field_that_is_stored_under_it(each_backend):
+    each_backend.base()
+    meta = {"global_key_prefix": each_backend.prefix, "exclusive": True, "cache": rlj_om.Cache()}
+    Old = lookup_tables.model(each_backend, HashModel, meta=meta, **{"first-name": (str, Field(index=True))})
+    Old(id=1, **{"first-name": "a"}).save()
+    assert getattr(Old.get(1), "first-name") == "a"
+    New = lookup_tables.model(each_backend, HashModel, meta=meta, first=(str, Field(index=True, alias="first-name")))
+    for key in (2, 3):
+        New.create(id=key, first="a")
+        assert lookup_tables.id_set(New.find(New.first == "a")) == list(range(1, key + 1))
+        rlj_om.migrate(New)

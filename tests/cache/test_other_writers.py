@@ -131,6 +131,32 @@ def test_no_write_of_ours_hides_another_librarys(search_db, hashes, caplog):
             assert "missed" not in caplog.text
 
 
+def _replace_in_transaction(row):
+    with rlj_om.transaction():
+        row.delete()
+        type(row).create(id=row.id)
+
+
+def _let_changed_field_expire(row):
+    row.note = "changed"
+    row.save(field_expirations={"note": 0.001})
+    time.sleep(0.003)
+
+
+@pytest.mark.parametrize("ttl", [None, HOUR])
+@pytest.mark.parametrize("write", [HashModel.persist, _replace_in_transaction, _let_changed_field_expire])
+def test_nor_does_one_that_changes_a_hashs_time_to_live(search_db, write, ttl):
+    search_db.base()
+    meta = {"global_key_prefix": search_db.prefix, "exclusive": True, "cache": Cache()}
+    Row = model(search_db, HashModel, meta=meta, note=(str | None, None))
+    Row.create(id=0, note="old")
+    row = Row.create(id=1, note="old", ttl=ttl)
+    assert Row.get(0).note == Row.get(0).note == "old"
+    search_db.server.call("HSET", Row.make_primary_key(0), "note", "new")
+    write(row)
+    assert Row.get(0).note == "new"
+
+
 def test_a_repair_reaches_a_copy_that_has_not_noticed_the_writer_yet(search_db):
     Row = cached_table(search_db, "Row", 0)
     search_db.server.call("DEL", Row.make_primary_key(1))

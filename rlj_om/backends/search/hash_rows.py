@@ -17,6 +17,7 @@ those cannot be trusted for, by a FILTER on the fields that they are made from, 
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any
+from urllib.parse import quote, unquote
 
 import msgspec
 
@@ -56,12 +57,22 @@ def _indexed_fields(record: TableRecord) -> list[str]:
 
 def _watched_by(name: str) -> list[str]:
     """Return the fields whose changes a RediSearch index's FILTER notices, from the index's name."""
-    return [field for field in name.rpartition(_WATCHING)[2].split(",") if field]
+    return [unquote(field) for field in name.rpartition(_WATCHING)[2].split(",") if field]
+
+
+def _filter_name(member: str) -> str:
+    """Return the name by which a FILTER knows a hash's member. It cannot spell one such as `first-name`."""
+    return member if member.isidentifier() or member.isalnum() else f"_rlj_hex_{member.encode().hex()}"
+
+
+def _renamed_in_schema(member: str) -> list[str]:
+    """Return the arguments of FT.CREATE that give a member the name by which a FILTER knows it."""
+    return [member, "AS", _filter_name(member), "TAG", "NOINDEX"]
 
 
 def _unchanged_filter(field: str) -> str:
     """Return the FILTER expression that holds while a field is as this library wrote it."""
-    now, was = f"@{field}", f"@{HASH_WAS}{field}"
+    now, was = f"@{_filter_name(field)}", f"@{_filter_name(HASH_WAS + field)}"
     return f"((exists({now}) && exists({was}) && ({now} == {was})) || (!exists({now}) && !exists({was})))"
 
 
@@ -124,7 +135,8 @@ class HashStore(SearchStore):
     @classmethod
     def index_name(cls, record: TableRecord) -> str:
         """Return the name of the index of other libraries' rows, which lists the fields that it watches."""
-        return super().index_name(record) + _WATCHING + ",".join(_indexed_fields(record))
+        fields = (field if field.isidentifier() else quote(field) for field in _indexed_fields(record))
+        return super().index_name(record) + _WATCHING + ",".join(fields)
 
     @classmethod
     def own_index(cls, table: Table, column: Column) -> Index | None:
@@ -138,7 +150,10 @@ class HashStore(SearchStore):
         # With PARTIAL_INDEXED_DOCS 1, RediSearch overlooks an HSET that names no field of the schema.
         noticed = dict.fromkeys([document.OURS, *_watched_by(name), *self._forms])
         for field in [field for field in noticed if field != "ours"][:_MOST_FIELDS]:
-            schema += [field, "TAG", "NOINDEX"]
+            schema += [field, "TAG", "NOINDEX"] if _filter_name(field) == field else _renamed_in_schema(field)
+        for field in _watched_by(name):
+            if _filter_name(field) != field:
+                schema += _renamed_in_schema(HASH_WAS + field)
         return [
             [*self._create_command_start(name + _ALL, "HASH"), *schema],
             [*self._create_command_start(name, "HASH", f"!({ours})"), *schema],
@@ -185,20 +200,27 @@ class HashStore(SearchStore):
         elif old:
             fields = {*self._forms, *old.data, document.EXPIRES}
         members = self._hash_members(raw)
-        possible = (start + field for field in fields for start in ("", HASH_WAS, HASH_VALUE, HASH_COPY))
-        commands.add("HDEL", name).extend([member for member in possible if member not in members])
-        # A time to live outlasts a write, but not the key. The HDEL goes first, as `removes_members` assumes.
-        if new.clears_ttl:
+        # A time to live outlasts a write, but not the key. `removes_members` relies on which commands run here.
+        if new.clears_ttl and old and old.deadline:
             commands.add("DEL").append(name)
+        else:
+            possible = (start + field for field in fields for start in ("", HASH_WAS, HASH_VALUE, HASH_COPY))
+            commands.add("HDEL", name).extend([member for member in possible if member not in members])
+            if new.clears_ttl:
+                commands.add("UNLINK").append(name)  # unlike a DEL, it always runs after the HDEL
         commands.add("HSET", name).extend(chain.from_iterable(members.items()))
         for field, deadline in new.field_deadlines.items():  # HSET has cleared them
             copies = (start + field for start in (HASH_WAS, HASH_VALUE, HASH_COPY))
             commands.add("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies).append(field)
 
     def removes_members(self, old: bytes, new: bytes) -> bool:
-        """Tell whether storing one document over another takes any member out of the row's hash."""
-        before, after = (self._hash_members(document.loads(text)) for text in (old, new))
-        return not before.keys() <= after.keys()
+        """Tell whether storing one document over another is sure to have run an HDEL that removed something."""
+        before, after = document.loads(old), document.loads(new)
+        if document.EXPIRES in before and document.EXPIRES not in after:  # the hash was deleted and made anew
+            return False
+        # A field that the new document lacks may have expired by itself since.
+        lasting = {member: value for member, value in before.items() if document.field_of(member) in after}
+        return not self._hash_members(lasting).keys() <= self._hash_members(after).keys()
 
     def unmark_foreign_rows(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
         """Add commands that remove our mark from the rows that another library has changed."""

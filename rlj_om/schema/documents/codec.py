@@ -186,7 +186,7 @@ class Codec:
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
         """Return a parser of pages whose rows need only have these attributes. It is quicker than building models."""
-        if not names <= self.simple_fields:
+        if not (names <= self.simple_fields and all(map(str.isidentifier, names))):  # as a Struct's fields must be
             return lambda page: self.parse(page, form)
         fields = {}
         for name in sorted(names):
