@@ -145,8 +145,7 @@ class Store(StoreLookups):
         super().__init__(record)
         self.server = server
         self.name = record.model
-        database = f"{server.seed}/{server.seed.db}"
-        self.identity = TableIdentity(record.table_id, record.prefix, database, defaults_of(record.fields))
+        self.identity = TableIdentity(record.table_id, record.prefix, server.database, defaults_of(record.fields))
         self.partition_path = record.shape.partition_by or self.key_path
         # Whether a row's partition cannot be told from its primary key.
         self.partitions_ignore_key = partitions > 1 and record.shape.partition_by is not None

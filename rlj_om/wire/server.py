@@ -146,6 +146,7 @@ class Server:
 
     def __init__(self, seeds: list[Endpoint], remap: Callable[[Any], Any] | None = None) -> None:
         self.seed = seeds[0]
+        self.database = f"{self.seed}/{self.seed.db}"  # the address and number, as an error names them
         self.cluster = False  # the keys of a script must share a slot
         self.routes_to_nodes = False  # and it is we who pick the node, not a proxy
         self.known = False

@@ -75,13 +75,15 @@ class Draft:
     def is_expired(self, store: Store, doc: Doc) -> bool:
         """Return whether a row has expired, and narrow the draft's valid period to when that answer holds."""
         deadline = None if store.expires_natively else doc.deadline
-        if deadline is None:
-            return False
-        if expired := doc.has_expired(self.now):
+        return deadline is not None and self.has_passed(deadline)
+
+    def has_passed(self, deadline: int) -> bool:
+        """Return whether a deadline has passed, and narrow the draft's valid period to when that answer holds."""
+        if passed := 0 < deadline <= self.now:
             self.valid_from = max(self.valid_from, deadline)
         else:
             self.valid_until = min(self.valid_until or deadline, deadline)
-        return expired
+        return passed
 
     def get(self, store: Store, key: str) -> Doc | None:
         """Return a row as the draft leaves it so far, or None. An unknown row is from now on believed absent."""

@@ -27,7 +27,7 @@ from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.evolution.remembered_rows import as_migrated
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.table_identity import NO_TABLE
+from rlj_om.schema.records.table_identity import NO_TABLE, TableIdentity
 from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.tables.triggers import now
@@ -53,6 +53,19 @@ def refuse_other_tenant(table: Table, read_under: str, in_force: str) -> None:
         raise ConflictError(
             f"This {table.name} is a row of {read_under}*, but the tenant in force has its rows at {in_force}*. Use "
             "the model under the using() that it was read in. To copy it here, use save(nx=True) or save(force=True).",
+            model=table.model,
+            stale=True,
+        )
+
+
+def refuse_other_server(table: Table, read_from: TableIdentity, in_force: TableIdentity) -> None:
+    """Raise ConflictError if a row was read from another server's table than the one in force."""
+    # A replica has the same table at another address, and a restore makes another table at the same one.
+    if read_from.table_id != in_force.table_id and read_from.database not in ("", in_force.database):
+        raise ConflictError(
+            f"This {table.name} was read from {read_from.database}, but the server in force is {in_force.database}. "
+            "Use the model under the using() that it was read in. To copy it here, use save(nx=True) or "
+            "save(force=True).",
             model=table.model,
             stale=True,
         )
@@ -86,7 +99,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
 
     @property
     def may_copy_row(self) -> bool:
-        """Whether the caller has asked for it in a way that also suits a model of another tenant's."""
+        """Whether the caller has asked for it in a way that also suits a model from another tenant or server."""
         return False
 
     @property
@@ -122,6 +135,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
                     self.is_from_other_table = birth.table_id != here.table_id or birth.prefix not in ("", here.prefix)
                     if not self.may_copy_row:
                         refuse_other_tenant(self.table, birth.prefix, here.prefix)
+                        refuse_other_server(self.table, birth, here)
                     if self.is_from_other_table:
                         doc = Doc(document.dumps(data))  # any backend reads that
                     doc = as_migrated(doc, birth.defaults, store.record.fields)
@@ -188,7 +202,34 @@ class Intent:  # not an ABC, which would make isinstance() slow
             )
         stored = draft.known[self.store][self.key] if self.is_from_other_table else None
         if stored and self.origin and (column := self._differing_column(self.origin, stored, self.table.fields)):
-            raise self._conflict_error(column, "It was read from another server, or from a table that has gone.")
+            raise self._conflict_error(column, "It was read from a table that has gone.")
+
+    def _row_seen_by_model(self, draft: Draft) -> Doc | None:
+        """Return the row as the model last saw it, which may have been in an earlier write of this draft."""
+        return draft.rows_seen_by_models.get((id(self.model), self.key), self.origin)
+
+    def _check_has_not_lapsed(self, draft: Draft, seen: Doc) -> None:
+        """Raise ConflictError if the row that the model has seen was due to expire by now, and another is stored.
+
+        That may be a successor whose fields are all the same, which cannot be told from a row that was renewed.
+        """
+        deadline, stored = seen.deadline, draft.known[self.store][self.key]
+        is_as_read = deadline and self.origin and self.origin.deadline == deadline  # and not as this draft has set it
+        if deadline and is_as_read and stored and stored.deadline != deadline and draft.has_passed(deadline):
+            raise ConflictError(
+                f"{self.table.name} {self.key} has outlived the time to live that it was read with, so the row with "
+                "its key may now be another. Read it again.",
+                **self.about(),
+                stale=True,
+            )
+
+    def _check_is_as_seen(self, draft: Draft, current: Doc, columns: Collection[Column], remedy: str) -> None:
+        """Raise ConflictError if the row differs in these columns from what its model has seen, or may be another."""
+        seen = self._row_seen_by_model(draft)
+        if seen and seen is not current:
+            if column := self._differing_column(seen, current, columns):
+                raise self._conflict_error(column, remedy)
+            self._check_has_not_lapsed(draft, seen)
 
     def _not_found_error(self) -> NotFoundError:
         """Return the error for a row that is not there: DeletedError if the model was read from it."""
@@ -299,8 +340,8 @@ class Save(Intent):
         if origin and origin is not current and not (self.force or self.nx):
             if not current:
                 raise self._not_found_error()
-            if column := self._differing_column(origin, current, self.table.fields):
-                raise self._conflict_error(column, "Read it again, update() just your fields, or save(force=True).")
+            remedy = "Read it again, update() just your fields, or save(force=True)."
+            self._check_is_as_seen(draft, current, self.table.fields, remedy)
         doc = self._with_insert_times(current) if self.insert_time_fields else self.doc
         ttl = self.ttl
         if ttl is None and not current and self.table.meta.ttl is not None:
@@ -382,7 +423,8 @@ class Delete(Intent):
     """The intent to delete a row, and to apply `on_delete` to its children.
 
     `watched` has the columns by which a query picked the row.
-    With `raise_if_changed`, the row must be as its model was read.
+    With `raise_if_changed`, the row must be as its model was read. So must one that has or had a time to live, since
+    its key may have passed to another row with nobody deleting it.
     """
 
     may_need_memory = False
@@ -400,8 +442,10 @@ class Delete(Intent):
     def apply(self, draft: Draft) -> None:
         """Delete the row in the draft, and set `result` to the number of rows deleted, 0 or 1."""
         current = draft.get(self.store, self.key)
-        if self.raise_if_changed and (origin := draft.rows_seen_by_models.get((id(self.model), self.key), self.origin)):
-            self._check_unchanged(draft, origin, current)
+        if origin := self._row_seen_by_model(draft):
+            may_be_successor = current and current is not origin and (origin.deadline or current.deadline)
+            if self.raise_if_changed or (may_be_successor and self.watched is None):
+                self._check_unchanged(draft, origin, current)
         if self.watched is not None:
             stored = draft.known[self.store][self.key]
             if not stored or (self.origin and self._differing_column(self.origin, stored, self.watched)):
@@ -420,6 +464,8 @@ class Delete(Intent):
         columns = [self._differing_column(origin, doc, self.table.fields) for doc in (current, stored) if doc]
         if all(columns) and columns[0]:
             raise self._conflict_error(columns[0], "Read it again, or delete it by its key.")
+        if current:
+            self._check_has_not_lapsed(draft, origin)
 
     def settle(self) -> None:
         if self.model is not None:  # it is now like a new one, and can be saved again
@@ -427,9 +473,10 @@ class Delete(Intent):
 
 
 class Expire(Intent):
-    """The intent to set a row's time to live, or with None to clear it."""
+    """The intent to set a row's time to live, or with None to clear it. The row must be as its model has seen it."""
 
     may_need_memory = False  # it is a way to free memory
+    _written: Doc | None = None  # the row with its new deadline, if the model is to remember that
 
     def __init__(self, table: Table, model: Any, seconds: float | None) -> None:
         super().__init__(table, table.key.of(model), model)
@@ -444,6 +491,7 @@ class Expire(Intent):
         self._check_is_same_row(draft)
         if not current.data:
             raise SchemaError(f"{self.table.name} {self.key} is not a JSON object. Replace or delete it.")
+        self._check_is_as_seen(draft, current, self.table.fields, "Read it again, in an @atomic function.")
         if self.seconds is None:
             doc = self.store.edited(current, {}, without=document.EXPIRES)
             doc.clears_ttl = True
@@ -454,3 +502,10 @@ class Expire(Intent):
             doc = self.store.edited(current, {document.EXPIRES: draft.deadline_in(self.seconds)})
             draft.end(self.store, doc)
         draft.put(self.store, self.key, doc)
+        self._written = doc if self._row_seen_by_model(draft) else None
+        if self._written:
+            draft.rows_seen_by_models[id(self.model), self.key] = doc
+
+    def settle(self) -> None:
+        if self._written:
+            self.table.codec.remember(self.model, self._written.text, self.store.identity)

@@ -66,6 +66,8 @@ class Update(Intent):
             raise self._conflict_error(
                 column, f"Read it again, or compute it in place, as in {column.path}={column} + 1."
             )
+        if origin and origin is not current and self.watched and not self.by_query:
+            self._check_has_not_lapsed(draft, origin)
         if (self.store, current.text) != self._computed_from:  # another try computes only the rows that changed
             self._compute(current)
         self.doc = self._with_field_ttls(draft, self._made) if self.table.triggers.field_ttls else self._made
@@ -89,7 +91,10 @@ class Update(Intent):
         for update, _ in updates:
             rows[id(update.model)].__dict__.update(update.changes)
         docs = self.codec.encode(list(rows.values()), self.store.document_form) if rows else []
-        return [(model, doc) for (model, _), doc in zip(read.values(), docs, strict=True)]
+        return [
+            (model, with_carried_over(self.codec, doc, origin, unknown=False))
+            for (model, origin), doc in zip(read.values(), docs, strict=True)
+        ]
 
     def _compute(self, current: Doc) -> None:
         """Compute the updated document from the current one.

@@ -261,6 +261,25 @@ def test_a_model_is_not_refreshed_from_another_server(each_backend, shared_serve
     assert ours.name == "restored"
 
 
+@pytest.mark.parametrize("name_here", ["theirs", "ours", None])
+def test_nor_is_it_written_there_unless_a_copy_is_asked_for(each_backend, shared_server, name_here):
+    Author, _ = notes(each_backend)
+    with using(shared_server("valkey").url + "/3"):
+        Author.create(id=1, name="theirs")
+        theirs, [partial] = Author.get(1), Author.find().only("id").all()
+    ours = [Author.create(id=1, name=name_here)] if name_here else []
+    calls = [theirs.save, theirs.delete, theirs.persist, lambda: theirs.update(name="changed")]
+    calls += [lambda: Author.add([theirs, Author(id=2, name="new")]), rlj_om.atomic(lambda: theirs.save())]
+    for call in calls:
+        with pytest.raises(rlj_om.ConflictError, match="server in force"):
+            call()
+    with pytest.raises(rlj_om.ConflictError):
+        partial.update(name="changed")
+    assert Author.find().all() == ours
+    theirs.save(force=bool(ours), nx=not ours).update(name="copied")
+    assert Author.get(1).name == "copied"
+
+
 def test_a_model_that_an_earlier_version_pickled_can_be_saved(each_backend):
     Author, _ = notes(each_backend)
     state = Author.create(id=1, name="old").__getstate__()

@@ -269,7 +269,10 @@ class RedisModel(ReadableModel):
 
     @keyed_method
     def delete(cls, pk: Any = None, pipeline: Any = None) -> int:
-        """Delete a row, as `order.delete()` or `Order.delete(pk)`. Return 1, or 0 if there was no such row."""
+        """Delete a row, as `order.delete()` or `Order.delete(pk)`. Return 1, or 0 if there was no such row.
+
+        Given a model of a row with a time to live, it raises ConflictError if that row has changed since it was read.
+        """
         return _now_or_queued(changes.delete(table_of(cls), pk), pipeline) or 0
 
     @keyed_method
@@ -294,7 +297,10 @@ class RedisModel(ReadableModel):
         return await arun(changes.delete_all(list(changes.deletes(table_of(cls), models))))
 
     def expire(self, num_seconds: Seconds, pipeline: Any = None) -> None:
-        """Have the row vanish after this long. A row that has children cannot."""
+        """Have the row vanish after this long. A row that has children cannot.
+
+        If the row has changed since this model was read, it raises ConflictError, as `save` does.
+        """
         _now_or_queued(changes.expire(self, num_seconds), pipeline)
 
     async def aexpire(self, num_seconds: Seconds) -> None:
@@ -302,7 +308,7 @@ class RedisModel(ReadableModel):
         await arun(changes.write_intents(changes.expire(self, num_seconds)))
 
     def persist(self) -> None:
-        """Clear the row's time to live."""
+        """Clear the row's time to live. If the row has changed since this model was read, raise ConflictError."""
         run(changes.write_intents(changes.expire(self, None)))
 
     async def apersist(self) -> None:

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
+from rlj_om.api.connection import catalog_of
 from rlj_om.api.rows import Fields, UniqueNames, row_type
 from rlj_om.api.writes import changes, one_row
 from rlj_om.errors import ConflictError, QueryError
 from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import Aggregate, ScalarCall, Term
+from rlj_om.schema.records.table_identity import TableIdentity
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
-from rlj_om.write.intents import refuse_other_tenant
+from rlj_om.write.intents import refuse_other_server, refuse_other_tenant
 
 
 def model_dumps(rows: list[Any]) -> list[Any]:
@@ -53,10 +55,10 @@ class DictMaker:
 class Partial(Fields):
     """A row with only some of its fields. It can be updated, but not saved."""
 
-    __slots__ = ("_prefix", "_shape", "_title")
+    __slots__ = ("_read_from", "_shape", "_title")
 
-    def __init__(self, shape: "PartialMaker", prefix: str) -> None:
-        self._prefix = prefix  # of the table that it was read from
+    def __init__(self, shape: "PartialMaker", read_from: TableIdentity) -> None:
+        self._read_from = read_from
         self._shape = shape
         self._title = f"Partial{shape.table.name}"
 
@@ -66,8 +68,9 @@ class Partial(Fields):
     def _update(self, fields: dict[str, Any]) -> Op[None]:
         """Read the whole row and update it, unless a field that is set has changed since this was read."""
         table, loaded = self._shape.table, self._shape.columns
-        refuse_other_tenant(table, self._prefix, table.prefix)
+        refuse_other_tenant(table, self._read_from.prefix, table.prefix)
         row = yield from one_row.read_again(table.model, self.pk)
+        refuse_other_server(table, self._read_from, row._birth)
         intent = changes.update(row, fields)
         for name, column in loaded.items():
             if _touches(column, intent.watched) and column_getter(column)(row) != vars(self)[name]:
@@ -107,11 +110,13 @@ class PartialMaker:
         self.relations = relations
 
     def __call__(self, rows: list[Any]) -> list[Any]:
-        prefix = self.table.prefix
-        return [self._partial(row, prefix) for row in rows]
+        catalog = catalog_of(self.table)
+        store = catalog.bound_stores.get(self.table)  # which is absent if the table's record has just changed
+        read_from = store.identity if store else TableIdentity(0, self.table.prefix, catalog.server.database)
+        return [self._partial(row, read_from) for row in rows]
 
-    def _partial(self, row: tuple[Any, ...], prefix: str) -> Partial:
-        partial = Partial(self, prefix)
+    def _partial(self, row: tuple[Any, ...], read_from: TableIdentity) -> Partial:
+        partial = Partial(self, read_from)
         for name, value in zip(self.columns, row, strict=False):
             partial._set(name, value)
         for name in self.relations:

@@ -8,7 +8,7 @@ from rlj_om.api.connection import catalog_of, with_store
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.backends.store import Store
 from rlj_om.compat.pydantic_classes import copy_state
-from rlj_om.errors import ConflictError, DeletedError, NotFoundError
+from rlj_om.errors import DeletedError, NotFoundError
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.transactions.block import current
@@ -16,7 +16,7 @@ from rlj_om.wire import horizon
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
 from rlj_om.write.field_expiry import NO_DEADLINE, NO_FIELD, members_holding
-from rlj_om.write.intents import origin_of, refuse_other_tenants_model
+from rlj_om.write.intents import origin_of, refuse_other_server, refuse_other_tenants_model
 
 
 class keyed_method(classmethod):  # type: ignore[type-arg]
@@ -54,15 +54,8 @@ def _stored(row: Any) -> Op[Any]:
         raise NotFoundError(f"This {type(row).__name__} has no key yet. Save it first.", model=type(row))
     refuse_other_tenants_model(row)
     fresh = yield from read_again(type(row), row.pk, bool(origin_of(row)))
-    # A replica has the same table at another address, and a restore makes another table at the same one.
-    then, now = row._birth if origin_of(row) else fresh._birth, fresh._birth
-    if then.table_id != now.table_id and then.database not in ("", now.database):
-        raise ConflictError(
-            f"This {type(row).__name__} was read from {then.database}, but the server in force is {now.database}. "
-            "Use the model under the using() that it was read in, or get() this server's row.",
-            model=type(row),
-            stale=True,
-        )
+    if origin_of(row):
+        refuse_other_server(row.__table__, row._birth, fresh._birth)
     return fresh
 
 
