@@ -102,10 +102,14 @@ def _other_tables(known: Sequence[Table], dumped: Collection[str]) -> Op[list[st
     return others if entries is None else sorted(entry.prefix for entry in entries)
 
 
-def _restore(file: File, models: Models, partial: bool, progress: Progress | None) -> Op[RowCounts]:
+def _restore(
+    file: File, models: Models, partial: bool, progress: Progress | None, removed: Collection[str] = ()
+) -> Op[RowCounts]:
     """Verify the whole dump, match its tables to tenants and models, and then restore them."""
     refuse_in_transaction("restore")
     tables = _tables(file, models)
+    if isinstance(removed, str):
+        raise QueryError(f"`removed` takes a list of names, such as [{removed!r}].")
     with ExitStack() as opened:
         source: Any = opened.enter_context(open(file, "rb")) if isinstance(file, str | os.PathLike) else file
         name = str(getattr(source, "name", "The file"))
@@ -120,6 +124,8 @@ def _restore(file: File, models: Models, partial: bool, progress: Progress | Non
             """Return the job that restores one tenant's section, or None if none of its tables is wanted."""
             if not (dumped := matching.with_models(section, tables, partial)):
                 return None
+            for item in dumped:
+                matching.refuse_possible_renaming(item, removed)
             catalog = shared_catalog(item.table for item in dumped)
             job = Restore(catalog, dumped, with_arguments(reader.pages, section), report)
             # Nothing is written until every tenant is known to be clear. The first job checks that as it begins.
@@ -157,8 +163,6 @@ def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
         prefixes = [prefix for job in jobs.values() if job.catalog.server is server for prefix in job.prefixes]
         yield from restore_marks.clear(server, prefixes)
     log.info("Restored %d rows", sum(counts.values()))
-    for difference in dict.fromkeys(difference for job in jobs.values() for difference in job.possible_renames()):
-        log.warning("%s. If that is a renaming, add its `was`, drop the table and restore again.", difference)
     if problems := [problem for job in jobs.values() for problem in job.problems]:
         what = "a constraint that the dump did not vouch for. They have been restored, but it has not been added"
         raise constraint_error(problems, what, "Fix those rows, using a model that lacks it, and migrate.")
@@ -178,17 +182,29 @@ async def adump(file: File, *models: type[Any], progress: Progress | None = None
     return await arun(_dump(file, models, progress))
 
 
-def restore(file: File, *models: type[Any], partial: bool = False, progress: Progress | None = None) -> RowCounts:
+def restore(
+    file: File,
+    *models: type[Any],
+    partial: bool = False,
+    removed: Collection[str] = (),
+    progress: Progress | None = None,
+) -> RowCounts:
     """Fill empty tables from a dump, and return the number of rows in each.
 
     Each table in the dump needs a model. With `partial`, only these models' tables are restored.
     Each tenant goes back to its own place. In a tenant's block, only that tenant is restored.
+    A model that lacks a field of the dump and has a new one may have renamed it, and is refused. `removed` names, as
+    `Model.field`, the fields that were not renamed.
     """
-    return run(_restore(file, models, partial, progress))
+    return run(_restore(file, models, partial, progress, removed))
 
 
 async def arestore(
-    file: File, *models: type[Any], partial: bool = False, progress: Progress | None = None
+    file: File,
+    *models: type[Any],
+    partial: bool = False,
+    removed: Collection[str] = (),
+    progress: Progress | None = None,
 ) -> RowCounts:
     """Fill empty tables from a dump, and return their row counts. This is the async form of `restore`."""
-    return await arun(_restore(file, models, partial, progress))
+    return await arun(_restore(file, models, partial, progress, removed))

@@ -218,7 +218,9 @@ class Catalog:
         store = yield from self.ensure_table(table)
         comparison = SchemaComparison(table, store.record)
         if store.record.fields and (fields := comparison.fields_to_record(writing)) != store.record.fields:
-            refused = SchemaComparison(table, replace(store.record, fields=fields)).refusal(writing)
+            # A reused name shows only in the record that has not yet learnt from this model.
+            refused = comparison.name_refusal()
+            refused = refused or SchemaComparison(table, replace(store.record, fields=fields)).refusal(writing)
             if not refused and (yield from self._record_fields(store, fields, writing)):
                 return (yield from self.compatible_store(table, writing))
         else:

@@ -58,8 +58,11 @@ def dump(project: UserProject, file: str, models: tuple[str, ...]) -> None:
 @click.command()
 @click.argument("file", type=click.File("rb"))
 @click.argument("models", nargs=-1)
+@click.option(
+    "--removed", multiple=True, metavar="MODEL.FIELD", help="A field of the dump that was removed, not renamed."
+)
 @click.pass_obj
-def restore(project: UserProject, file: BinaryIO, models: tuple[str, ...]) -> None:
+def restore(project: UserProject, file: BinaryIO, models: tuple[str, ...], removed: tuple[str, ...]) -> None:
     """Fill empty tables from a dump, or - for standard input. The whole file is checked first.
 
     Each tenant goes back to its own place. If it is stopped, run it again.
@@ -75,7 +78,7 @@ def restore(project: UserProject, file: BinaryIO, models: tuple[str, ...]) -> No
     # A base class may have a table in the dump, though it has none on this server yet.
     chosen = [project.model(name, any_base=True) for name in models] or project.classes
     with progress() as report:
-        counts = bulk.restore(file, *chosen, partial=bool(models), progress=report)
+        counts = bulk.restore(file, *chosen, partial=bool(models), removed=removed, progress=report)
     click.echo(f"Restored {_summary(counts)}.")
     if counts.needs_migration:
         click.echo("The models differ from the dump's. Run `rlj migrate`.")

@@ -13,6 +13,7 @@ from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID, uuid4
 
+import pydantic
 import pytest
 
 import rlj_om
@@ -309,26 +310,56 @@ def test_an_orphan_in_a_dump_from_several_slots_is_reported(shared_server, lone)
         restored(gzip.compress(b"".join([header, *moved])), *shop(lone.base()))
 
 
-@pytest.mark.parametrize(
-    ("fields", "read", "is_warned"),
-    [
-        ({"penalty": (int, 0)}, {"penalty": 0}, True),
-        ({"penalty": (int, Field(0, was="fine"))}, {"penalty": 7}, False),
-        ({"fine": (int, 0), "penalty": (int, 0)}, {"fine": 7, "penalty": 0}, False),
-        ({}, {}, False),
-    ],
-    ids=["renamed without was", "renamed with was", "added", "removed"],
-)
-def test_a_restore_warns_of_a_renaming_that_the_model_no_longer_declares(db, caplog, fields, read, is_warned):
-    Base, backup = db.base(), io.BytesIO()
-    Old = model(Base, fine=(int, 0))
-    Old.create(id=1, fine=7)
-    bulk.dump(backup, Old)
-    rlj_om.drop(Old)
+def dumped_and_dropped(Thing, **values):
+    backup = io.BytesIO()
+    Thing.create(id=1, **values)
+    bulk.dump(backup, Thing)
+    rlj_om.drop(Thing)
+    return backup.getvalue()
 
-    New = model(Base, **fields)
-    backup.seek(0)
-    bulk.restore(backup, New)
+
+@pytest.mark.parametrize(
+    ("fields", "read"),
+    [
+        ({"penalty": (int, Field(0, was="fine"))}, {"penalty": 7}),
+        ({"fine": (int, 0), "penalty": (int, 0)}, {"fine": 7, "penalty": 0}),
+        ({}, {}),
+    ],
+    ids=["renamed with was", "added", "removed"],
+)
+def test_a_model_that_has_changed_in_one_way_is_restored(db, fields, read):
+    Base = db.base()
+    backup, New = dumped_and_dropped(model(Base, fine=(int, 0)), fine=7), model(Base, **fields)
+    bulk.restore(io.BytesIO(backup), New)
     assert New.get(1).model_dump(include=set(fields)) == read
-    warnings = [message.partition(".")[0] for message in caplog.messages if "renaming" in message]
-    assert warnings == (["Thing lacks the dump's fine, and the dump lacks penalty"] if is_warned else [])
+
+
+def test_a_restore_refuses_what_may_be_a_renaming_that_the_model_no_longer_declares(db):
+    Base = db.base()
+    backup, New = dumped_and_dropped(model(Base, fine=(int, 0)), fine=7), model(Base, penalty=(int, 0))
+    for removed in ([], ["Thing.other"]):
+        with pytest.raises(SchemaError, match=r"lacks penalty.*was=.*removed=\['Thing.fine'\]"):
+            bulk.restore(io.BytesIO(backup), New, removed=removed)
+    assert db.keys() == []
+    bulk.restore(io.BytesIO(backup), New, removed=["Thing.fine"])
+    assert New.get(1).penalty == 0
+    rlj_om.rewrite(New, lambda old: {"id": old["id"], "penalty": old["fine"]})
+    assert New.get(1).penalty == 7
+
+
+def test_so_it_does_inside_a_dict(lone):
+    def version(name):
+        return model(Base, parts=(dict[str, pydantic.create_model("Fee", **{name: (int, 0)})], ...))
+
+    Base = lone.base()
+    backup = dumped_and_dropped(version("fine"), parts={"k": {"fine": 7}})
+    with pytest.raises(SchemaError, match=r"removed=\['Thing.parts.Fee.fine'\]"):
+        bulk.restore(io.BytesIO(backup), version("penalty"))
+    assert bulk.restore(io.BytesIO(backup), version("penalty"), removed=["Thing.parts.Fee.fine"]) == {"Thing": 1}
+
+
+def test_a_field_that_was_removed_before_the_dump_is_not_taken_for_a_renamed_one(lone):
+    Base = lone.base()
+    model(Base, fine=(int, 0)).create(id=2, fine=7)
+    rlj_om.migrate(model(Base))
+    assert bulk.restore(io.BytesIO(dumped_and_dropped(model(Base))), model(Base, penalty=(int, 0))) == {"Thing": 2}

@@ -389,6 +389,14 @@ def test_a_restore_says_when_a_tenant_needs_a_migration(lone, terminal):
     assert "Run `rlj migrate`" in terminal(New)("restore", "all.rlj")
 
 
+def test_the_command_restores_a_field_that_it_is_told_was_removed(lone, terminal):
+    Old = model(lone.base(), town=(str, ""))
+    Old(id=1, town="Oslo").save()
+    terminal(Old)("dump", "all.rlj")
+    New = model(lone.base(), city=(str, ""))
+    assert "Restored 1 row" in terminal(New)("restore", "all.rlj", "--removed", "Thing.town")
+
+
 def test_a_stopped_restore_keeps_later_writes_and_is_in_the_way_of_another_dump(lone):
     source = filled(*league(lone.base()))
     data = dumped(*source)

@@ -53,6 +53,46 @@ def test_a_new_field_does_not_read_a_removed_fields_values(lone, name):
     assert getattr(New.get(1), name) == "new"
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{"size": (int, 5)}, {"size": (str, "0")}, {"size": (int, ...)}, {"size": (int, 0), "added": (int, 0)}],
+    ids=["another default", "another type", "no default", "beside a new field"],
+)
+def test_nor_does_it_while_the_older_release_may_be_running(lone, fields):
+    Base = lone.base()
+    Old, New = model(Base, size=(int, 0)), model(Base, **fields)
+    Old(id=1, size=7).save()
+    assert rlj_om.migrate(model(Base)) == []
+    before = record_of(lone, Old)
+    for call in (New.find().all, lambda: rlj_om.migrate(New), lambda: rlj_om.migrate(New, drop=True)):
+        with pytest.raises(SchemaError, match=r"removed.*was='size'"):
+            call()
+    assert record_of(lone, Old) == before and Old.get(1).size == Old(id=2, size=7).save().size == 7
+    assert model(Base, size=(int, Field(5, was="size"))).get(1).size == 7
+
+
+def test_a_migration_refuses_any_new_model_that_has_the_name(lone):
+    Base = lone.base()
+    model(Base, size=(int, 0))(id=1, size=7).save()
+    Without, New = model(Base, colour=(str, "")), model(Base, colour=(str, ""), size=(int, 0))
+    rlj_om.migrate(Without)
+    with pytest.raises(SchemaError, match=r"removed.*was='size'"):
+        rlj_om.migrate(New)
+    rlj_om.rewrite(Without, lambda old: {"id": old["id"]})
+    assert rlj_om.migrate(New) == [] and New.get(1).size == 0
+
+
+def test_the_older_releases_go_on_and_can_be_rolled_back_to(lone):
+    Base = lone.base()
+    First, Unmigrated = model(Base, size=(int, 0), gone=(int, 0)), model(Base, size=(int, 1))
+    First(id=1, size=7).save()
+    Unmigrated.get(1)
+    rlj_om.rewrite(model(Base), lambda old: {"id": old["id"], "size": old["size"]})
+    assert Unmigrated.get(1).size == First.get(1).size == 7
+    rlj_om.migrate(First)
+    assert model(Base, size=(int, 2), added=(int, 0)).get(1).size == 7
+
+
 def test_a_removed_field_can_be_brought_back_or_forgotten_if_no_row_has_it(lone):
     Base = lone.base()
     model(Base, size=(str, ""))(id=1, size="large").save()

@@ -207,6 +207,38 @@ def test_a_required_field_is_not_removed_unasked(lone, holder):
     assert rlj_om.migrate(New) == []
 
 
+@pytest.mark.parametrize("drop", [False, True])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_new_field_does_not_read_a_removed_fields_values(lone, holder, drop):
+    Base, (_, holding, part_in) = lone.base(), HOLDERS[holder]
+    Old, Without, New = (
+        version(Base, holder, note=(str, "")),
+        version(Base, holder),
+        version(Base, holder, note=(str, "-")),
+    )
+    Old(id=1, parts=holding(PART | {"note": "old"})).save()
+    rlj_om.migrate(Without, drop=drop)
+    rlj_om.rewrite(Without, dict)  # it leaves the values in
+    for call in (New.find().all, lambda: rlj_om.migrate(New), *([Old.find().all] if drop else [])):
+        with pytest.raises(SchemaError, match=r"parts\.Part\.note has the name .* removed.*was='note'"):
+            call()
+    assert drop or part_in(Old.get(1).parts).note == "old"
+    rlj_om.rewrite(Without, lambda old: {**old, "parts": holding(PART)})
+    assert part_in(New.get(1).parts).note == "-"
+
+
+def test_a_removed_field_can_be_brought_back_or_forgotten_if_no_row_has_it(lone):
+    Base = lone.base()
+    version(Base, "dict", mark=(UUID, Field(default_factory=uuid4)))(
+        id=1, parts={"k": PART | {"mark": UUID(int=1)}}
+    ).save()
+    version(Base, "dict", unused=(str, "old")).get(1)
+    assert "Thing: mark parts.Part.mark as removed" in rlj_om.migrate(version(Base, "dict"), drop=True)
+    New = version(Base, "dict", mark=(UUID, Field(default_factory=uuid4, was="mark")), unused=(int, 5))
+    assert "Thing: forget the removed field parts.Part.unused" in rlj_om.migrate(New)
+    assert (New.get(1).parts["k"].mark.int, New.get(1).parts["k"].unused) == (1, 5)
+
+
 def test_a_renaming_that_no_migration_could_follow_is_refused(lone):
     New = version(lone.base(), "dict", width=(int, Field(0, was="weight")))
     with pytest.raises(SchemaError, match=r"Part\.width has was='weight'.*rewrite"):

@@ -157,18 +157,6 @@ class Restore:
                 return True
         return False
 
-    def possible_renames(self) -> Iterator[str]:
-        """Describe each table whose model both lacks some of the dump's fields and has others that the dump lacks.
-
-        That is how a renaming looks once its `was` has been taken out, and nothing else would report it.
-        """
-        for item in self.dumped:
-            comparison = SchemaComparison(item.table, item.record)
-            unread = [str(stored) for stored in comparison.removed if not stored.is_removed]
-            added = [str(field) for field, stored in comparison.field_pairs if stored not in comparison.recorded]
-            if unread and added:
-                yield f"{item.table.name} lacks the dump's {', '.join(unread)}, and the dump lacks {', '.join(added)}"
-
     def _record_for(self, item: DumpedTable) -> Op[TableRecord]:
         """Return the closed record that a dumped table starts with: the dump's fields, and the model's indexes."""
         catalog, table = self.catalog, item.table
@@ -200,6 +188,7 @@ class Restore:
             has_unverified_fields=item.record.has_unverified_fields,
             rewrites=item.record.rewrites,
             unsure_rewrites=item.record.unsure_rewrites,
+            migrated_models=item.record.migrated_models,
             retired_names=item.record.retired_names,
             feed_lifetime_ms=max(item.record.feed_lifetime_ms, table.feed),
             row_pass_id=set_up.new_version() if item.record.has_unverified_fields else 0,

@@ -16,9 +16,11 @@ from rlj_om.backends.choice import indexes_for, optional_indexes
 from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.steps.jobs import refuse_converting
+from rlj_om.schema.evolution import reused_names
 from rlj_om.schema.evolution.fit import (
     Fields,
     IndexOrRule,
+    RemovedField,
     SchemaComparison,
     as_used_by,
     in_format,
@@ -36,6 +38,7 @@ from rlj_om.schema.tables.table import Table
 
 T = TypeVar("T")
 
+_MOST_MODELS = 20  # that a record remembers
 _FORMAT_OF_0_2 = 2  # the stored format of rlj-om 0.2.0
 _INDEX_FORMS_OF_0_2 = ("order", "compound", "rollup", "words", "interval", "bucket", "search", "vector")
 
@@ -93,7 +96,7 @@ class Differences:
         self.table = table
         self.store = store
         self.record = record = store.record
-        self.comparison = comparison = SchemaComparison(table, record)
+        self.comparison = comparison = SchemaComparison(table, record, migrating=True)
         self.drop = drop
         self.has_foreign_rows = has_foreign_rows
         self.keeps_format = record.format == _FORMAT_OF_0_2 and not drop  # since that version may still be running
@@ -154,9 +157,9 @@ class Differences:
         return [field for field, stored in pairs if replaced_inner_defaults(field, stored)]
 
     @cached_property
-    def newly_removed(self) -> list[StoredField]:
+    def newly_removed(self) -> list[RemovedField]:
         """Return the fields that are to be marked as removed, so that no later field reads their values."""
-        return [stored for stored in self.comparison.removed if self.drop and not stored.is_removed]
+        return [field for field in self.comparison.lacked if self.drop and not field.marks.is_removed]
 
     def _wanted(self, declared: tuple[IndexOrRule, ...], recorded: tuple[IndexOrRule, ...]) -> tuple[IndexOrRule, ...]:
         """Return the indexes or constraints that the table should have.
@@ -311,13 +314,22 @@ class Differences:
                 stored = stored if self.keeps_format else replace(stored, required=self._requirement(field, stored))
                 if stored.domain and not domains.narrows(stored.domain, field.domain):
                     stored = _with_domain(field, stored)
-                stored = as_used_by(field, stored)
-            elif self.drop and stored in self.comparison.required_but_lacked:
-                stored = replace(stored, required="", missing_from_some_rows=True, is_removed=True)
-            elif stored in self.newly_removed:
-                stored = replace(stored, is_removed=True)
+                stored = reused_names.kept_by_migration(field, as_used_by(field, stored), self.drop)
+            elif stored in self.comparison.removed:
+                if self.drop and stored in self.comparison.required_but_lacked:
+                    stored = replace(stored, required="", missing_from_some_rows=True)
+                stored = reused_names.marked(stored, self.drop)
             fields.append(stored)
         return in_format(tuple(fields), self.record.format)
+
+    def final_models(self) -> tuple[str, ...]:
+        """Return the digests of the models that have migrated the table, with this one among them."""
+        known, digest = self.record.migrated_models, reused_names.model_digest(self.table)
+        # If the record names no model yet, the older release would be taken for a new one.
+        would_omit_older = not known and not self.drop and self.comparison.lacked
+        if digest in known or would_omit_older or self.record.format < FORMAT:
+            return known
+        return (*known, digest)[-_MOST_MODELS:]
 
     def _requirement(self, field: DeclaredField, stored: StoredField) -> Literal["", "declared", "enforced"]:
         """Return how strictly the record should require a field.
@@ -372,7 +384,7 @@ class Differences:
             f"stop requiring {stored}" for stored in (*optional, *comparison.required_but_lacked) if record.fields
         ]
         steps += [f"store the earlier defaults in each {field}" for field in self.with_new_inner_defaults]
-        steps += [f"mark {stored} as removed" for stored in self.newly_removed]
+        steps += [f"mark {field} as removed" for field in self.newly_removed]
         steps += [
             f"add the {index}" for index in without(self.indexes, without(record.indexes, record.indexes_being_built))
         ]

@@ -3,20 +3,48 @@
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from rlj_om.schema.evolution import reused_names
 from rlj_om.schema.evolution.stored_fields import DeclaredField, declared_fields, holds_whole_numbers, widens
 from rlj_om.schema.records import domains
 from rlj_om.schema.records.defaults import indexed_default
-from rlj_om.schema.records.record import EACH, FORMAT, Domain, Index, Names, Path, Rule, Shape, StoredField, TableRecord
+from rlj_om.schema.records.record import (
+    EACH,
+    FORMAT,
+    Domain,
+    Index,
+    InnerField,
+    Names,
+    Path,
+    Rule,
+    Shape,
+    StoredField,
+    TableRecord,
+)
 from rlj_om.schema.tables.table import Table
 
 IndexOrRule = TypeVar("IndexOrRule", Index, Rule)
 Fields = tuple[StoredField, ...]
 
 _OR_UPDATE_PROGRAM = "or update this program if its models are the older ones."
+
+
+class RemovedField(NamedTuple):
+    """A recorded field that a model lacks or takes for another: `stored`, or the `Class.field` inside it."""
+
+    stored: StoredField
+    inner: str = ""
+
+    @property
+    def marks(self) -> StoredField | InnerField:
+        """Return the field's own entry in the record, which says whether a migration has marked it."""
+        return next((inner for inner in self.stored.inner_fields if inner.name == self.inner), self.stored)
+
+    def __str__(self) -> str:
+        return f"{self.stored}.{self.inner}" if self.inner else str(self.stored)
 
 
 def _type_at(path: Path) -> str:
@@ -32,7 +60,7 @@ def _expects_type(path: Path, type_name: str) -> bool:
 
 def _as_stored_field(field: DeclaredField, names: Names, sparse: bool) -> StoredField:
     """Describe a model's field for the record, under these names. It is `sparse` if some rows may lack it."""
-    return StoredField(
+    stored = StoredField(
         names,
         field.type,
         field.default,
@@ -42,6 +70,7 @@ def _as_stored_field(field: DeclaredField, names: Names, sparse: bool) -> Stored
         domain=field.domain,
         inner_defaults=field.inner_defaults,
     )
+    return reused_names.with_declaration(field, stored)
 
 
 def initial_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) -> Fields:
@@ -100,20 +129,15 @@ def replaced_inner_defaults(field: DeclaredField, stored: StoredField) -> dict[s
 def as_used_by(field: DeclaredField, stored: StoredField) -> StoredField:
     """Return a stored field with what the record must learn from any model that uses it, even to read."""
     inner_defaults = dict(field.inner_defaults) | dict(stored.inner_defaults)  # the first stays
-    is_removed = stored.is_removed and not _claims_values_of(field, stored)
-    return replace(stored, inner_defaults=tuple(sorted(inner_defaults.items())), is_removed=is_removed)
-
-
-def _claims_values_of(field: DeclaredField, stored: StoredField) -> bool:
-    """Tell whether the model's field says, with `was`, that it is the stored one."""
-    return (field.names[-1] if field.is_brought_back else field.was) == stored.names[-1]
+    return reused_names.with_declaration(field, replace(stored, inner_defaults=tuple(sorted(inner_defaults.items()))))
 
 
 def in_format(fields: Fields, format_number: int) -> Fields:
     """Return the fields without the members that a record of this format cannot have."""
     if format_number == FORMAT:
         return fields
-    return tuple(replace(stored, domain=None, inner_defaults=(), is_removed=False) for stored in fields)
+    fields = tuple(replace(stored, is_removed=False, is_left_out=False, other_defaults=()) for stored in fields)
+    return tuple(replace(stored, domain=None, inner_defaults=(), inner_fields=()) for stored in fields)
 
 
 def matches_fields(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:
@@ -173,21 +197,21 @@ class SchemaComparison:
     """A model's fields, paired with those in its table's record.
 
     `recorded` is the record's fields, and `fields` adds those that only the model has.
-    A field's `names` are its own, after those of the fields that it is embedded in.
+    A field's `names` are its own, after those of the fields that it is embedded in. A comparison that is for
+    `migrating` takes a model that has not migrated the table before to be a new one.
     """
 
-    def __init__(self, table: Table, record: TableRecord) -> None:
+    def __init__(self, table: Table, record: TableRecord, *, migrating: bool = False) -> None:
         self.table = table
         self.record = record
         self.recorded = record.fields or initial_fields(table, has_rows=True, indexes=record.indexes)
         self.field_pairs: list[tuple[DeclaredField, StoredField]] = []  # each field of the model, and its stored form
-        self.displaced: list[StoredField] = []  # removed fields whose names the model gives to others
+        self.displaced: list[RemovedField] = []  # removed fields whose names the model gives to others
         declared = declared_fields(table)
         self._model_names = {field.names for field in declared}
         self._stored_names: dict[Names, Names] = {(): ()}  # by the model's names
         self._by_names = {field.names: field for field in self.recorded}
         self._ambiguous_field: DeclaredField | None = None  # one that could be either of two recorded fields
-        self._reusing_field: DeclaredField | None = None  # one with the name of a removed field
 
         added: dict[Names, StoredField] = {}
         for field in declared:
@@ -198,14 +222,27 @@ class SchemaComparison:
             if stored is None:  # an embedded model that is new itself has had all its fields from the start
                 stored = _as_stored_field(field, (*parent, field.names[-1]), sparse=parent not in added)
                 added[stored.names] = stored
-            if stored.is_removed and not _claims_values_of(field, stored):
-                self._reusing_field = field
-                self.displaced.append(stored)
             self._stored_names[field.names] = stored.names
             self.field_pairs.append((field, stored))
         self.fields = (*self.recorded, *added.values())
         self.declared = {stored.names: field for field, stored in self.field_pairs}  # by the record's names
         self.missing_from_some_rows = [(field, stored) for field, stored in self.field_pairs if stored.may_lack]
+        self._reused = self._reused_names(migrating)
+        self.displaced += self._reused
+
+    def _reused_names(self, migrating: bool) -> list[RemovedField]:
+        """List the removed fields whose names the model has, unless it could be the release from before that."""
+        if not any(stored.is_removed or stored.is_left_out or stored.inner_fields for stored in self.recorded):
+            return []
+        is_known = reused_names.model_digest(self.table) in self.record.migrated_models
+        is_new = bool(self.added or (migrating and self.record.migrated_models))
+        reused = []
+        for field, stored in self.field_pairs:
+            if reused_names.reuses_name(field, stored, is_known=is_known, is_new=is_new):
+                reused.append(RemovedField(stored))
+            inner = reused_names.reused_inner_fields(field, stored, is_known=is_known, is_new=is_new)
+            reused += [RemovedField(stored, name) for name in inner]
+        return reused
 
     def _counterpart(self, field: DeclaredField, parent: Names) -> StoredField | None:
         """Find the recorded field that a model's field is, by its name or an earlier one. Note any ambiguity."""
@@ -222,7 +259,7 @@ class SchemaComparison:
             )
             if claims_another:
                 self._ambiguous_field = field
-                self.displaced.append(namesake)
+                self.displaced.append(RemovedField(namesake))
             return namesake
 
         for stored in self.recorded:  # the table's field was renamed after this model was written
@@ -286,6 +323,25 @@ class SchemaComparison:
         """Return the fields that the model lacks, without those that are embedded in one of them."""
         return [
             stored for stored in self.recorded if stored.names not in self.declared and self._writes_parent_of(stored)
+        ]
+
+    @property
+    def lacked(self) -> list[RemovedField]:
+        """Return the `removed` fields, and those that the models in dicts and unions lack."""
+        return [RemovedField(stored) for stored in self.removed] + [
+            RemovedField(stored, inner.name)
+            for field, stored in self.field_pairs
+            for inner in reused_names.lacked_inner_fields(field, stored)
+        ]
+
+    @property
+    def added(self) -> list[str]:
+        """Name the model's fields that the record lacks, also those of the models in dicts and unions."""
+        found = [str(field) for field, stored in self.field_pairs if stored.names not in self._by_names]
+        return found + [
+            f"{field}.{name}"
+            for field, stored in self.field_pairs
+            for name in reused_names.added_inner_fields(field, stored)
         ]
 
     @property
@@ -392,13 +448,15 @@ class SchemaComparison:
 
     def name_refusal(self) -> str | None:
         """Return the message for a field that could be either of two in the table, or None if there is none."""
-        if field := self._reusing_field:
+        if self._reused:
+            stored, inner = self._reused[0]
+            field = f"{self.declared[stored.names]}.{inner}".removesuffix(".")
             return (
-                f"{self.table.name}.{field} has the name of a field that migrate(drop=True) removed, and rows of the "
-                f"table at {self.record.prefix}* may still hold its values. For a new field, take them out with "
+                f"{self.table.name}.{field} has the name of a field that a migration found to be removed, and rows of "
+                f"the table at {self.record.prefix}* may still hold its values. For a new field, take them out with "
                 "rlj_om.rewrite() and a model that lacks it, or run rlj_om.migrate() if no row has one. To have them "
-                f"back, declare Field(was={self._stored_names[field.names][-1]!r}). Update this program if its models "
-                "are the older ones."
+                f"back, declare Field(was={inner.rpartition('.')[2] or stored.names[-1]!r}). Update this program if "
+                "its models are the older ones."
             )
         if not self._ambiguous_field:
             return None

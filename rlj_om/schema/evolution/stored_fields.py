@@ -6,7 +6,7 @@ A type is a kind's name, `object` for an embedded model, or `list[...]` of one o
 import base64
 import ipaddress
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, time
 from typing import Any
 
@@ -18,9 +18,8 @@ from rlj_om.compat import core_schemas
 from rlj_om.errors import SchemaError
 from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.defaults import constant_default
-from rlj_om.schema.records.domains import domain_of, inner_defaults, undescribed_models
+from rlj_om.schema.records.domains import domain_of, inner_defaults, undescribed_fields
 from rlj_om.schema.records.fields import type_of
-from rlj_om.schema.records.inner_classes import fields_of
 from rlj_om.schema.records.options import is_stored, options_of
 from rlj_om.schema.records.record import EACH, WRONG_TYPE_ERRORS, Data, Domain, Names, StoredField, follow_leniently
 from rlj_om.schema.tables.table import Table
@@ -46,6 +45,8 @@ class DeclaredField:
     domain: Domain
     annotated: FieldType
     inner_defaults: tuple[tuple[str, str], ...]  # as a StoredField has them
+    inner_fields: dict[str, str] = field(hash=False)  # each `Class.field` in its dicts and unions, with its `default`
+    inner_brought_back: frozenset[str]  # those of them whose `was` is their own name
 
     @property
     def has_default_factory(self) -> bool:
@@ -78,7 +79,8 @@ def declared_fields(table: Table) -> list[DeclaredField]:
         is_list = column.path.steps[-1] == EACH
         is_key = names[0] in table.key.names
         annotated = type_of(owner, name)
-        _refuse_renaming_within(table, names, annotated)
+        inner, defaults = undescribed_fields(annotated), inner_defaults(annotated)
+        _refuse_renaming_within(table, names, inner)
         fields.append(
             DeclaredField(
                 names,
@@ -92,21 +94,22 @@ def declared_fields(table: Table) -> list[DeclaredField]:
                 aliases=aliases_of(info),
                 domain=domain_of(info, annotated),
                 annotated=annotated,
-                inner_defaults=inner_defaults(annotated),
+                inner_defaults=defaults,
+                inner_fields=dict.fromkeys(inner, "") | dict(defaults),
+                inner_brought_back=frozenset(member for member, own in inner.items() if options_of(own).was),
             )
         )
     return fields
 
 
-def _refuse_renaming_within(table: Table, names: Names, declared: FieldType) -> None:
+def _refuse_renaming_within(table: Table, names: Names, inner: dict[str, FieldInfo]) -> None:
     """Raise SchemaError for a `was` that no migration could follow, since the old values would be passed over."""
-    for model in undescribed_models(declared):
-        for name, info in fields_of(model).items():
-            if was := options_of(info).was:
-                raise SchemaError(
-                    f"{model.__name__}.{name} has was={was!r}, but a field cannot be renamed like that inside "
-                    f"{table.name}.{'.'.join(names)}. Remove `was`, and move the values with rlj_om.rewrite()."
-                )
+    for member, info in inner.items():
+        if (was := options_of(info).was) and was != member.rpartition(".")[2]:
+            raise SchemaError(
+                f"{member} has was={was!r}, but a field cannot be renamed like that inside "
+                f"{table.name}.{'.'.join(names)}. Remove `was`, and move the values with rlj_om.rewrite()."
+            )
 
 
 def _type_name(declared: FieldType) -> str:

@@ -33,7 +33,7 @@ def domain_of(info: FieldInfo, declared: FieldType) -> Domain:
     elif declared.element and not item.nullable:
         options.append("no item is None")
     limits = hashlib.sha256(repr(options).encode()).hexdigest()[:8] if options else ""
-    requires = {name for name, is_required in _undescribed_fields(declared).items() if is_required}
+    requires = {name for name, info in undescribed_fields(declared).items() if info.is_required()}
     return Domain(declared.nullable, members, limits, tuple(sorted(requires)))
 
 
@@ -51,18 +51,18 @@ def inner_defaults(declared: FieldType) -> tuple[tuple[str, str], ...]:
 
 def optional_inner_fields(declared: FieldType) -> set[str]:
     """Name, as `Class.field`, the fields with any kind of default among those of the models in a dict or a union."""
-    return {name for name, is_required in _undescribed_fields(declared).items() if not is_required}
+    return {name for name, info in undescribed_fields(declared).items() if not info.is_required()}
 
 
-def _undescribed_fields(declared: FieldType) -> dict[str, bool]:
-    """Map `Class.field` to whether it is required, for each field of the models in a dict or a union."""
+def undescribed_fields(declared: FieldType) -> dict[str, FieldInfo]:
+    """Return the fields of the models in a dict or a union, by `Class.field`."""
     models = sorted(undescribed_models(declared), key=lambda model: (model.__module__, model.__qualname__))
-    return {f"{m.__name__}.{name}": info.is_required() for m in models for name, info in fields_of(m).items()}
+    return {f"{m.__name__}.{name}": info for m in models for name, info in fields_of(m).items()}
 
 
 def required_but_lacked(old: Domain, declared: FieldType) -> list[str]:
     """Name the fields that the old domain requires of the models in a dict or a union, and that they now lack."""
-    fields, classes = _undescribed_fields(declared), {model.__name__ for model in undescribed_models(declared)}
+    fields, classes = undescribed_fields(declared), {model.__name__ for model in undescribed_models(declared)}
     return [name for name in old.requires if name.rpartition(".")[0] in classes and name not in fields]
 
 

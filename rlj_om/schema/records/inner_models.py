@@ -144,6 +144,12 @@ def missing_factory_values(value: Any, declared: FieldType) -> Iterator[Place]:
         yield from ((*place, name) for name in made_by_factories(model) if name not in stored)
 
 
+def holds_member(value: Any, declared: FieldType, member: str) -> bool:
+    """Tell whether a model in a stored value has this member, which is given as `Class.field`."""
+    class_name, _, name = member.rpartition(".")
+    return any(model.__name__ == class_name and name in stored for _, stored, model in _stored_models(value, declared))
+
+
 def give_defaults(value: Any, declared: FieldType, defaults: dict[str, str]) -> bool:
     """Give the models in a stored value, in place, those of these defaults that they lack. Return whether any did.
 

@@ -1,0 +1,100 @@
+"""Keeps a new field from reading the values of a removed one whose name it has.
+
+A migration marks each field that its model lacks. With `drop` the mark is `is_removed`, and any model that has the name
+is refused. Without `drop` it is `is_left_out`. The older release may still be running then, so a model that has the
+name is refused only if it shows that it is not that release. The fields of the models in dicts and unions get the same
+marks.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from rlj_om.schema.evolution.stored_fields import DeclaredField, declared_fields, widens
+from rlj_om.schema.records.domains import undescribed_models
+from rlj_om.schema.records.record import InnerField, StoredField
+from rlj_om.schema.tables.table import Table
+
+Marked = TypeVar("Marked", StoredField, InnerField)
+
+
+def model_digest(table: Table) -> str:
+    """Return a digest of the names, types and defaults of a model's fields, which tells releases apart."""
+    fields = [(f.names, f.type, f.default, f.required, sorted(f.inner_fields.items())) for f in declared_fields(table)]
+    return hashlib.sha256(repr(sorted(fields)).encode()).hexdigest()[:8]
+
+
+def claims_values_of(field: DeclaredField, stored: StoredField) -> bool:
+    """Tell whether the model's field says, with `was`, that it is the stored one."""
+    return (field.names[-1] if field.is_brought_back else field.was) == stored.names[-1]
+
+
+def reuses_name(field: DeclaredField, stored: StoredField, *, is_known: bool, is_new: bool) -> bool:
+    """Tell whether a model's field may be another than the removed one whose name it has.
+
+    The model `is_known` if it has migrated the table before, and `is_new` if something else shows that it is newer.
+    """
+    if claims_values_of(field, stored):
+        return False
+    has_new_default = field.type == stored.type and field.default not in (stored.default, *stored.other_defaults)
+    differs = has_new_default or widens(stored.type, field.type)
+    return stored.is_removed or (stored.is_left_out and not is_known and (is_new or differs))
+
+
+def reused_inner_fields(field: DeclaredField, stored: StoredField, *, is_known: bool, is_new: bool) -> Iterator[str]:
+    """Do as `reuses_name` does for the models in a field's dicts and unions, and yield each such `Class.field`."""
+    for inner in stored.inner_fields:
+        if inner.name in field.inner_fields and inner.name not in field.inner_brought_back:
+            differs = field.inner_fields[inner.name] not in inner.defaults
+            if inner.is_removed or (inner.is_left_out and not is_known and (is_new or differs)):
+                yield inner.name
+
+
+def added_inner_fields(field: DeclaredField, stored: StoredField) -> list[str]:
+    """Name the fields of the models in a field's dicts and unions that the record lacks, if it lists any."""
+    recorded = {inner.name for inner in stored.inner_fields}
+    return [name for name in field.inner_fields if recorded and name not in recorded]
+
+
+def lacked_inner_fields(field: DeclaredField, stored: StoredField) -> list[InnerField]:
+    """Return the recorded fields that the models in a field's dicts and unions no longer have."""
+    lacked = [inner for inner in stored.inner_fields if inner.name not in field.inner_fields]
+    classes = {model.__name__ for model in undescribed_models(field.annotated)} if lacked else set()
+    return [inner for inner in lacked if inner.name.rpartition(".")[0] in classes]  # a class may have been renamed
+
+
+def with_declaration(field: DeclaredField, stored: StoredField) -> StoredField:
+    """Return a stored field that also knows how this model declares it, and has no mark if the model claims it."""
+    inner_fields = {inner.name: inner for inner in stored.inner_fields}
+    for name, default in (*stored.inner_defaults, *field.inner_fields.items()):
+        inner = inner_fields.get(name, InnerField(name))
+        inner = replace(inner, defaults=tuple(sorted({*inner.defaults, default})))
+        inner_fields[name] = _unmarked(inner) if name in field.inner_brought_back else inner
+    defaults = {*stored.other_defaults, field.default if field.type == stored.type else stored.default}
+    stored = replace(
+        stored,
+        other_defaults=tuple(sorted(defaults - {stored.default})),
+        inner_fields=tuple(inner for _, inner in sorted(inner_fields.items())),
+    )
+    return _unmarked(stored) if claims_values_of(field, stored) else stored
+
+
+def kept_by_migration(field: DeclaredField, stored: StoredField, drop: bool) -> StoredField:
+    """Return a field that a migration's model has, with marks on those that its dicts and unions lack."""
+    lacked = lacked_inner_fields(field, stored)
+    inner_fields = [
+        marked(inner, drop) if inner in lacked else replace(inner, is_left_out=False) for inner in stored.inner_fields
+    ]
+    return replace(stored, is_left_out=False, inner_fields=tuple(inner_fields))
+
+
+def marked(field: Marked, drop: bool) -> Marked:
+    """Return a field that a migration's model lacks, with the mark for that."""
+    is_removed = field.is_removed or drop
+    return replace(field, is_removed=is_removed, is_left_out=not is_removed)
+
+
+def _unmarked(field: Marked) -> Marked:
+    return replace(field, is_removed=False, is_left_out=False)
