@@ -20,11 +20,9 @@ from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.tables import MOST_CACHED, Catalog
-from rlj_om.expr import wording
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Exists, Reachable, Spec, Subquery, walk
 from rlj_om.plan.access import FIRST_RADIUS
-from rlj_om.plan.costs import reading_steps
 from rlj_om.plan.planner import plan_query, shards_by_slot
 from rlj_om.plan.plans import (
     IndexCountPlan,
@@ -36,7 +34,6 @@ from rlj_om.plan.plans import (
     SubqueriesFirstPlan,
     VectorSearchPlan,
 )
-from rlj_om.plan.plans import explain as explain_plan
 from rlj_om.plan.resolve import tables_in
 from rlj_om.plan.steps import ReadStep
 from rlj_om.plan.subqueries import substituted
@@ -44,7 +41,7 @@ from rlj_om.read import fixpoint, one_trip, summaries, vectors
 from rlj_om.read.allowance import Allowance, PlanTooCostly
 from rlj_om.read.choosing import Contest, Start, adjust_to_progress, first_lookups, is_cheaper_row_by_row
 from rlj_om.read.execution import NO_CUTOFF, Execution
-from rlj_om.read.executor import Executor, TimingExecutor
+from rlj_om.read.executor import Executor
 from rlj_om.read.frontier import Frontier
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
 from rlj_om.read.snapshot import BUDGET, Snapshot
@@ -56,7 +53,7 @@ from rlj_om.wire.effects import Emit, Op
 from rlj_om.write import expiry, late_values
 
 # How many keys a lookup remembers in memory, before it uses a temporary file.
-_KEYS_IN_MEMORY_WHEN_STREAMING, _KEYS_IN_MEMORY = 150_000, 3_000_000
+_KEYS_IN_MEMORY_WHEN_STREAMING, KEYS_IN_MEMORY = 150_000, 3_000_000
 _SWEEPS = 3  # of expired rows that keep an index from answering, before the rows are read instead
 
 _PLANS = CacheKind[tuple[Spec, bool], QueryPlan]()  # by query, and whether its results are single items
@@ -76,7 +73,7 @@ class BoundQuery(NamedTuple):
     frontier: Frontier | None = None  # if it reads a level of a fixpoint; one of `params` is then its `values`
 
 
-class _ResultCollector:
+class ResultCollector:
     """Takes the results that leave a plan's last step, and counts, keeps or streams them."""
 
     def __init__(self, bound_query: BoundQuery, streaming: bool) -> None:
@@ -144,11 +141,11 @@ def _prefers_rival(catalog: Catalog, bound_query: BoundQuery, rival: RowByRowRiv
     """Measure whether looking each row up costs less than listing the subqueries' values."""
     # Nothing says how soon a scan would come upon rows that are in a list, so its limit is not counted on.
     limit = bound_query.limit if rival.stops_as_early else None
-    lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY)
+    lookups = LookupReader(catalog, snapshot, KEYS_IN_MEMORY)
     return is_cheaper_row_by_row(rival, Executor(lookups, bound_query.params, bound_query.offset, limit))
 
 
-def _plan_and_run_subqueries(
+def plan_and_run_subqueries(
     catalog: Catalog, bound_query: BoundQuery, before_each: Callable[[Subquery, BoundQuery], Op[None]] | None = None
 ) -> Op[tuple[BoundQuery, PagedPlan, Snapshot]]:
     """Run the uncorrelated subqueries. Return the query with their results in it, its plan and its snapshot.
@@ -200,7 +197,7 @@ def _plan_and_run_subqueries(
 
 
 def _read_root(
-    plan: PhysicalPlan, lookups: list[ShardLookup], execution: Execution, answer: _ResultCollector
+    plan: PhysicalPlan, lookups: list[ShardLookup], execution: Execution, answer: ResultCollector
 ) -> Op[None]:
     """Read the plan's first table until there are enough results, and push its rows through the steps.
 
@@ -269,7 +266,7 @@ def _read_widening_circles(
         lookups = execution.tasks(root, root.access.parts_within_radius(execution.params, radius))
 
 
-def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan | None]:
+def _run_from_summary(plans: PagedPlan, execution: Execution, answer: ResultCollector) -> Op[PhysicalPlan | None]:
     """Run the plan from groups of its first table's rows. Return None if it must read the rows instead."""
     plan = plans.candidates[0]
     if not plan.root.summary:
@@ -287,7 +284,7 @@ def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCol
     return plan
 
 
-def _run_cheapest(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan]:
+def _run_cheapest(plans: PagedPlan, execution: Execution, answer: ResultCollector) -> Op[PhysicalPlan]:
     """Run the candidate that is expected to read least, and return it. One that proves costlier gives way.
 
     The `Contest` measures the candidates, and may read one's first page as it does (`start`). A plan that reads more
@@ -316,7 +313,7 @@ def _run_cheapest(plans: PagedPlan, execution: Execution, answer: _ResultCollect
             return plan
 
 
-def _run(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan]:
+def run_best_candidate(plans: PagedPlan, execution: Execution, answer: ResultCollector) -> Op[PhysicalPlan]:
     """Run the best candidate to its end, and return it."""
     bound_query = answer.bound_query
     try:
@@ -336,26 +333,26 @@ def _run(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op
     return plan
 
 
-def _attempt(catalog: Catalog, answer: _ResultCollector, may_sweep: bool) -> Op[list[Shard]]:
+def _attempt(catalog: Catalog, answer: ResultCollector, may_sweep: bool) -> Op[list[Shard]]:
     """Run the query once from the start. Return the shards that have expired rows to clear away.
 
     With `may_sweep`, it raises ExpiredRowsInTheWay where such rows keep an index from answering.
     """
     tracing.note_model(answer.bound_query.spec.root.table.name)
     answer.results, answer.count = [], 0
-    bound_query, plans, snapshot = yield from _plan_and_run_subqueries(catalog, answer.bound_query)
-    lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY_WHEN_STREAMING if answer.streaming else _KEYS_IN_MEMORY)
+    bound_query, plans, snapshot = yield from plan_and_run_subqueries(catalog, answer.bound_query)
+    lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY_WHEN_STREAMING if answer.streaming else KEYS_IN_MEMORY)
     execution = Executor(lookups, bound_query.params, bound_query.offset, bound_query.limit)
     execution.most_held = bound_query.most_held
     lookups.frontier = bound_query.frontier
     execution.may_sweep = may_sweep and not answer.streaming
-    yield from _run(plans, execution, answer)
+    yield from run_best_candidate(plans, execution, answer)
     return snapshot.shards_to_sweep
 
 
-def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool) -> Op[_ResultCollector]:
+def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool) -> Op[ResultCollector]:
     """Run the query page by page, starting again if a table has changed or expired rows were in the way."""
-    answer, sweeps = _ResultCollector(bound_query, streaming), 0
+    answer, sweeps = ResultCollector(bound_query, streaming), 0
     if bound_query.snapshot:
         yield from _attempt(catalog, answer, may_sweep=False)
         return answer
@@ -429,42 +426,3 @@ def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
         total = (yield from _run_with_retries(catalog, bound_query, streaming=False)).count
     total = max(0, total - bound_query.offset)
     return total if bound_query.limit is None else min(total, bound_query.limit)
-
-
-def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[list[str]]:
-    """Return the lines that describe the query's plan, after those of the subqueries that run first."""
-    lines: list[str] = []
-
-    def describe(query: Subquery, inner: BoundQuery) -> Op[None]:
-        own = yield from _explain_lines(catalog, inner, analyze)
-        lines.extend([f"First work out {wording.term(query)}", *(f"  {line}" for line in own)])
-
-    bound_query, plans, snapshot = yield from _plan_and_run_subqueries(catalog, bound_query, describe)
-    execution = TimingExecutor(
-        LookupReader(catalog, snapshot, _KEYS_IN_MEMORY), bound_query.params, bound_query.offset, bound_query.limit
-    )
-    if not analyze:
-        plan = plans.candidates[0]
-        if any(step.store.is_in_memory for step in reading_steps([plan.root, *plan.steps])):
-            return lines + explain_plan(plans, plan)
-        contest = Contest(plans.candidates, bound_query.spec.wants_only_count)
-        yield from contest.measure(execution, reads_first_page=False)
-        plan = contest.best()
-        return lines + explain_plan(plans, plan, contest.estimates[plan].note)
-    answer = _ResultCollector(bound_query, streaming=False)
-    plan = yield from _run(plans, execution, answer)
-    total = execution.stop(answer.count)
-    return [*lines, *explain_plan(plans, plan, execution.note), f"In all{total}"]
-
-
-def explain(catalog: Catalog, bound_query: BoundQuery, analyze: bool = False) -> Op[str]:
-    """Describe how the query would be run. With `analyze`, run it and add each step's rows and time."""
-
-    def attempt() -> Op[list[str]]:
-        catalog.forget()  # to describe the indexes as they are now
-        return _explain_lines(catalog, bound_query, analyze)
-
-    explaining = (
-        _explain_lines(catalog, bound_query, analyze) if bound_query.snapshot else catalog.with_retries(attempt)
-    )
-    return "\n".join((yield from explaining))

@@ -20,7 +20,7 @@ from rlj_om.expr import functions, logic, nodes
 from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
 from rlj_om.expr.nodes import SWAPPED_OPERATORS as SWAPPED_OPERATORS
 from rlj_om.plan.resolve import renamed
-from rlj_om.read import answers, measuring
+from rlj_om.read import answers, explaining, measuring
 from rlj_om.read.execution import Sink as Sink
 from rlj_om.read.execution import TooManyRows as TooManyRows
 from rlj_om.read.execution import collector as collector
@@ -136,7 +136,7 @@ def sizes(models: Iterable[Any], snapshot: OptionalSnapshot) -> Op[dict[Any, flo
 
 def explain(query: Rows[Any]) -> Op[str]:
     """Describe how the planner would run a query."""
-    return reading.answer_with(answers.explain, *query._bound_query())
+    return reading.answer_with(explaining.explain, *query._bound_query())
 
 
 def all_rows(query: Rows[Any], snapshot: OptionalSnapshot, on_batch: Callable[[list[Any]], list[Any]]) -> Op[list[Any]]:

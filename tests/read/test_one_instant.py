@@ -104,7 +104,7 @@ def test_without_the_log_answers_are_torn(each_backend, monkeypatch):
 
 def test_past_the_memory_limit_rows_still_come_once(each_backend, monkeypatch):
     monkeypatch.setattr(answers, "_KEYS_IN_MEMORY_WHEN_STREAMING", 10)
-    monkeypatch.setattr(answers, "_KEYS_IN_MEMORY", 10)
+    monkeypatch.setattr(answers, "KEYS_IN_MEMORY", 10)
     assert torn_answers(Shop(each_backend), ["scan", "stream", "to the parent", "exists"]) == []
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from rlj_om.cache import reading
 from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.resolve import tables_in
-from rlj_om.read import answers
+from rlj_om.read import answers, explaining
 from rlj_om.read.answers import BoundQuery
 from rlj_om.transactions.answers import as_multiset, comparable_copy
 from rlj_om.transactions.block import Block, current
@@ -79,7 +79,7 @@ def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
 
 def explain_plan(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[str]:
     """Return the operation that describes a query's plan. In a transaction it can cause no conflict."""
-    block, explain = current(), partial(answers.explain, analyze=analyze)
+    block, explain = current(), partial(explaining.explain, analyze=analyze)
     return (
         reading.answer_with(explain, catalog, bound_query)
         if block is None

@@ -1,0 +1,56 @@
+"""Describes how a query would be run, or runs it and describes each step's rows and time.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A plan has
+`candidates`, each with a root, the step that reads its first table. A `Contest` has the server measure them, and
+estimates how many rows each would read.
+"""
+
+from rlj_om.catalog.tables import Catalog
+from rlj_om.expr import wording
+from rlj_om.expr.nodes import Subquery
+from rlj_om.plan.costs import reading_steps
+from rlj_om.plan.plans import explain as explain_plan
+from rlj_om.read.answers import KEYS_IN_MEMORY, BoundQuery, ResultCollector, plan_and_run_subqueries, run_best_candidate
+from rlj_om.read.choosing import Contest
+from rlj_om.read.executor import TimingExecutor
+from rlj_om.read.lookup import LookupReader
+from rlj_om.wire.effects import Op
+
+
+def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[list[str]]:
+    """Return the lines that describe the query's plan, after those of the subqueries that run first."""
+    lines: list[str] = []
+
+    def describe(query: Subquery, inner: BoundQuery) -> Op[None]:
+        own = yield from _explain_lines(catalog, inner, analyze)
+        lines.extend([f"First work out {wording.term(query)}", *(f"  {line}" for line in own)])
+
+    bound_query, plans, snapshot = yield from plan_and_run_subqueries(catalog, bound_query, describe)
+    execution = TimingExecutor(
+        LookupReader(catalog, snapshot, KEYS_IN_MEMORY), bound_query.params, bound_query.offset, bound_query.limit
+    )
+    if not analyze:
+        plan = plans.candidates[0]
+        if any(step.store.is_in_memory for step in reading_steps([plan.root, *plan.steps])):
+            return lines + explain_plan(plans, plan)
+        contest = Contest(plans.candidates, bound_query.spec.wants_only_count)
+        yield from contest.measure(execution, reads_first_page=False)
+        plan = contest.best()
+        return lines + explain_plan(plans, plan, contest.estimates[plan].note)
+    answer = ResultCollector(bound_query, streaming=False)
+    plan = yield from run_best_candidate(plans, execution, answer)
+    total = execution.stop(answer.count)
+    return [*lines, *explain_plan(plans, plan, execution.note), f"In all{total}"]
+
+
+def explain(catalog: Catalog, bound_query: BoundQuery, analyze: bool = False) -> Op[str]:
+    """Describe how the query would be run. With `analyze`, run it and add each step's rows and time."""
+
+    def attempt() -> Op[list[str]]:
+        catalog.forget()  # to describe the indexes as they are now
+        return _explain_lines(catalog, bound_query, analyze)
+
+    explaining = (
+        _explain_lines(catalog, bound_query, analyze) if bound_query.snapshot else catalog.with_retries(attempt)
+    )
+    return "\n".join((yield from explaining))
