@@ -28,7 +28,19 @@ from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates, functions
 from rlj_om.expr.compile import CodeBuilder, Params
 from rlj_om.expr.logic import conjuncts
-from rlj_om.expr.nodes import NULL, Aggregate, IsNull, Not, Or, Param, ScalarCall, SortKey, Term
+from rlj_om.expr.nodes import (
+    NULL,
+    Aggregate,
+    IsNull,
+    Not,
+    Or,
+    Param,
+    ScalarCall,
+    SortKey,
+    Term,
+    aggregates_in,
+    sources_in,
+)
 from rlj_om.plan import keyset
 from rlj_om.plan.access import FIRST_RADIUS, ORDERED, RANGE, AccessPath, circle_tests, describe_index
 from rlj_om.plan.logical import JoinGraph, LogicalDistinct, LogicalGroup, LogicalSort, Scan
@@ -37,7 +49,7 @@ from rlj_om.plan.output import compile_row_key, compile_sort
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.seeks import WantedMatches
 from rlj_om.plan.steps import CutoffStep
-from rlj_om.schema.tables.table import Column
+from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.values import geo
 
 MOST_RANKED = 1000  # rows that are taken by rank in one step
@@ -143,12 +155,36 @@ def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Iterator[Acce
 
 
 def first_groups_wanted(graph: JoinGraph) -> WantedMatches | None:
-    """Return the order in which rows give a query's groups, if it wants a page of those and sorts by their keys."""
+    """Return the order in which rows give a query's groups, if it wants a page of those and sorts by their keys.
+
+    A table's primary key among those stands for all its fields.
+    """
     match graph.above:
         case [LogicalGroup(keys=terms) | LogicalDistinct(terms=terms), LogicalSort(keys=keys, paged=True), *_]:
-            leading = list(takewhile(lambda key: isinstance(key.term, Column) and key.term in terms, keys))
+            leading = list(takewhile(lambda key: _is_fixed_by(terms, key.term), keys))
             # A further key keeps the path from stopping among rows that tie, which are all of one group.
             return WantedMatches([*leading, SortKey(NULL)], None, in_all=True) if leading else None
+    return None
+
+
+def _is_fixed_by(group_keys: Sequence[Term | Source], term: Term) -> bool:
+    """Tell whether a term is a column that has one value in each group."""
+    return isinstance(term, Column) and (term in group_keys or term.source.key in group_keys)
+
+
+def first_parents_wanted(graph: JoinGraph) -> WantedMatches | None:
+    """Return the order of the first table's rows, if the query wants a page of groups that are those rows one for one.
+
+    The page can then be picked before the other tables are read. They must be left-joined, and so drop no row.
+    """
+    match graph.above:
+        case [LogicalGroup(keys=terms), LogicalSort(keys=keys, paged=True), *_] if len(graph.tables) > 1:
+            parent, sorted_terms = graph.tables[0].source, [key.term for key in keys]
+            if graph.nearest or parent.key not in terms or not all(table.outer for table in graph.tables[1:]):
+                return None
+            deciding = keys[: sorted_terms.index(parent.key) + 1]  # every key of the groups is among the sort keys
+            if sources_in((terms, deciding, graph.conditions)) == {parent} and not aggregates_in(deciding):
+                return WantedMatches(deciding, None, in_all=True)
     return None
 
 

@@ -189,6 +189,15 @@ class PlanBuilder(TableStepBuilder):
             self.join(table.scan, table.on, outer=True, wishes=wishes)
         self.outer.add(table.source)
 
+    def keep_first_rows(self, keys: Sequence[nodes.SortKey], ordered_by: Sequence[nodes.Term]) -> None:
+        """Add a step that keeps only as many of the first rows as the offset and the limit come to.
+
+        `ordered_by` are the terms in whose order the rows are read.
+        """
+        self._sort(keys, ordered_by, f"Keep the first rows by {wording.sorting(keys)}", paged=True, skips_offset=False)
+        # Later joins look up just those rows' matches. They neither prefetch for the rest, nor read a whole summary.
+        self.fetches, self.root_rank = {}, min(self.root_rank, access.RANGE)
+
     def narrow(self, source: Source) -> None:
         """Add a step that keeps only `source` of each row, and each of its rows once."""
         description = f"Keep each {source.name} once"
@@ -297,17 +306,7 @@ class PlanBuilder(TableStepBuilder):
                     )
                     self.summarized = None
                 case logical.LogicalSort(_, keys, paged, only_first):
-                    self.add_subqueries(keys)
-                    self.steps.append(
-                        steps.SortStep(
-                            order=output.compile_sort(self.code(), keys),
-                            paged=paged and not within,
-                            leading_sort_key=output.compile_row_key(self.code(), ordered_by) if ordered_by else None,
-                            only_first=only_first,
-                            description=description,
-                        )
-                    )
-                    self.filtered = True
+                    self._sort(keys, ordered_by, description, paged=paged and not within, only_first=only_first)
                 case logical.LogicalInclude(_, includes):
                     self.steps += [
                         self._include(i, self.positions[i.owner], self.fetches.get(i.owner)) for i in includes
@@ -320,6 +319,16 @@ class PlanBuilder(TableStepBuilder):
                         "rs", f"return range(sum({self._weights(self.code(), None).rows} for r in rs))"
                     )
                     self.steps.append(steps.ProjectStep(results=results))
+
+    def _sort(
+        self, keys: Sequence[nodes.SortKey], ordered_by: Sequence[nodes.Term], description: str, **options: Any
+    ) -> None:
+        """Add a SortStep with these options, after the steps for the subqueries in its keys."""
+        self.add_subqueries(keys)
+        order = output.compile_sort(self.code(), keys)
+        leading = output.compile_row_key(self.code(), ordered_by) if ordered_by else None
+        self.steps.append(steps.SortStep(order=order, leading_sort_key=leading, description=description, **options))
+        self.filtered = True
 
     def _weights(self, code: CodeBuilder, aggregate: nodes.Aggregate | None) -> Weights:
         """Return how the aggregate takes in a row: just once, unless a summary is read, whose rows stand for many."""

@@ -282,7 +282,7 @@ def _first_rows_wanted(graph: JoinGraph) -> WantedMatches | None:
 def _ordered_starts(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
     """Return the starts that read a table in the query's order, if only its first rows are wanted."""
     graph = _with_sort_for_extreme(graph)
-    wanted = _first_rows_wanted(graph) or ordering.first_groups_wanted(graph)
+    wanted = _first_rows_wanted(graph) or ordering.first_parents_wanted(graph) or ordering.first_groups_wanted(graph)
     inner = [table.scan for table in reversed(graph.tables) if not table.outer] if wanted else []
     return [
         StartingPoint(scan, path)
@@ -416,7 +416,11 @@ def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: b
     wanted = _first_rows_wanted(graph)
     if wanted and is_ordered:
         wanted = wanted._replace(in_all=False)
-    builder.join_all([table for table in graph.tables if table.source is not first], conditions, wanted)
+    if parents := ordering.first_parents_wanted(graph):
+        builder.filter(conditions)
+        builder.keep_first_rows(parents.keys, (start.access.sorted_by or [parents.keys[0].term]) if is_ordered else ())
+    others = [table for table in graph.tables if table.source is not first]
+    builder.join_all(others, [] if parents else conditions, wanted)
     if not (start.exit or graph.nearest):
         add_sieves(root, builder.steps, conditions)
     if not graph.nearest:
@@ -427,7 +431,7 @@ def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: b
         ordered_by = start.access.sorted_by or [wanted.keys[0].term]
     place, code = len(builder.steps), builder.code()
     builder.add_operators(graph.above, [], ordered_by, bare)
-    if is_ordered and not wanted:
+    if is_ordered and not (wanted or parents):
         builder.steps.insert(place, ordering.cutoff_of_groups(graph, start.access, code))
     if graph.nearest:
         return VectorSearchPlan(root, builder.steps, may_drop_rows, graph.nearest[0], neighbour_filters)

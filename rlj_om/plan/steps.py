@@ -218,6 +218,7 @@ class SortStep(Step):
     paged: bool
     leading_sort_key: Bind | None  # where rows come in the order of the first keys, so that reading can stop
     only_first: bool = False  # it keeps one row, whatever the offset and the limit
+    skips_offset: bool = True  # if not, the rows before the page go on too, and a later sort skips them
 
 
 @dataclass(eq=False, kw_only=True)

@@ -99,6 +99,7 @@ def release(execution: Execution, step: GroupStep | SortStep | DistinctStep, sta
     if not (isinstance(step, SortStep) and held):
         return []
     yield from sorting.sort(held, sorting.bind_sort_keys(step.order, execution.params))
-    ordered: list[Row] = held[execution.offset : execution.rows_needed] if step.paged else held[:]
+    skipped = execution.offset if step.skips_offset else 0
+    ordered: list[Row] = held[skipped : execution.rows_needed] if step.paged else held[:]
     yield from truncate_in_chunks(held, 0, BUDGET)
     return ordered

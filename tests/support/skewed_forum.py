@@ -201,9 +201,42 @@ class Forum:
             yield Question(f"count of {name}", lambda q=found: [(q.count(),)], f"select count(*) {rows}", True)
             page, order = self.page(found.select(Topic.id, Topic.views))
             yield Question(f"page of {name}", page.all, f"select id, views {rows} {order}", True)
-            name_of_end, field = self.chance.choice(["min", "max"]), self.chance.choice(["created", "id", "score"])
-            end = found.select(getattr(func, name_of_end)(getattr(Topic, field)))
-            yield Question(f"end of {name}", end.all, f"select {name_of_end}({field}) {rows}", True)
+            yield self.about_ends(name, found, rows)
+
+    def about_ends(self, name, found, rows):
+        """A least or greatest value of some topics: alone or with their count, in all or for each board."""
+        Topic, chance = self.Topic, self.chance
+        name_of_end, field = chance.choice(["min", "max"]), chance.choice(["created", "id", "score"])
+        selected = {f"{name_of_end}({field})": getattr(func, name_of_end)(getattr(Topic, field))}
+        shape, group = f"end of {name}", ""
+        if chance.random() < 0.3:
+            shape, selected = f"{shape} with a count", selected | {"count(*)": func.count()}
+        if chance.random() < 0.3:
+            shape, selected = f"{shape} by board", selected | {"board": Topic.board}
+            found, group = found.group_by(Topic.board), "group by board"
+        return Question(
+            shape, found.select(*selected.values()).all, f"select {', '.join(selected)} {rows} {group}", False
+        )
+
+    def about_a_page_of_boards(self):
+        """Aggregates of the topics of the first few boards, in the order of one of the boards' own fields."""
+        Board, Topic, chance, outer = self.Board, self.Topic, self.chance, self.on_boards()
+        choices = {
+            "count(topic.id)": func.count(Topic.id),
+            "max(created)": func.max(Topic.created),
+            "min(topic.id)": func.min(Topic.id),
+            "sum(case state when 'open' then views end)": func.sum(func.case((Topic.state == "open", Topic.views))),
+        }
+        names, field = chance.sample(list(choices), chance.randint(1, 2)), chance.choice(["tenant", "tenant", "seen"])
+        boards, limit, offset = Board.find(*expressions_of(outer)), chance.choice([1, 5]), chance.choice([0, 0, 2])
+        joined, word = chance.choice([(boards.left_join(Topic), "left join")] * 2 + [(boards.join(Topic), "join")])
+        groups = joined.group_by(Board.id).select(Board.id, *map(choices.get, names))
+        page = groups.sort_by(desc(getattr(Board, field))).offset(offset).limit(limit)
+        rows = f"from board {word} topic on topic.board = board.id where {sql_of(outer)} group by board.id"
+        sql = (
+            f"select board.id, {', '.join(names)} {rows} order by {field} desc, board.id limit {limit} offset {offset}"
+        )
+        return Question("page of boards with aggregates", page.all, sql, True)
 
     def of_joins(self):
         Board, Topic, Label = self.models
@@ -214,6 +247,7 @@ class Forum:
         yield Question("page of a join", page.all, f"select board.kind, topic.id {rows} {order}", True)
         report = joined.group_by(Board.id).select(Board.id, func.count(), func.sum(Topic.views))
         yield Question("report", report.all, f"select board.id, count(*), sum(views) {rows} group by board.id", False)
+        yield self.about_a_page_of_boards()
         page = joined.select(Board.id, Topic.id).sort_by(Board.id, desc(Topic.id)).limit(5)
         order = "order by board.id, topic.id desc limit 5"
         yield Question("page by parent", page.all, f"select board.id, topic.id {rows} {order}", True)
