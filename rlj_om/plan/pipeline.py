@@ -265,9 +265,9 @@ class TableStepBuilder:
         if column and how == "equal" and not store.is_key(column.path):
             index = store.equal_index(column.path)
         is_sought = bool(seek and not band and self._is_better_sought(step, seek, column, on))
-        self._summarize_join(step, scan, key, seek if is_sought else None)
         if seek and not band and len(on) > bool(key) and self._counts_by_seek(step, seek, on):
             is_sought = True
+        self._summarize_join(step, scan, key, seek if is_sought else None)
         if seek and is_sought:
             self._use_seek(step, seek)
             index = seek.match.index.index

@@ -47,6 +47,7 @@ SummaryRequest = dict[str, Any]  # see summarize in lua/read/summary.lua
 Parse = Callable[[bytes], list[Any]]
 
 ROW_COUNT = "rlj_rows"  # the attribute of a summary row that says how many rows it stands for
+_PREFIXES_AT_ONCE = 100  # of a join's keys, where each has several groups in a rollup
 
 
 class Weights(NamedTuple):
@@ -140,7 +141,7 @@ def values_name(field: str) -> str:
 
 
 class RollupSummary(Summary):
-    """A summary from a rollup: all of its groups, or those that equalities name."""
+    """A summary from a rollup: all of its groups, or those that equalities on its first fields name."""
 
     def __init__(self, store: Store, index: Index, scan: Scan, usage: TableUsage, key: Column | None) -> None:
         by, summed = rollup_paths(index)
@@ -157,9 +158,14 @@ class RollupSummary(Summary):
             return
         self.sums = sums.values()
         named = [allowed_values(read[path], scan.conditions, key) if path in read else None for path in by]
-        self._named: list[AllowedValues] | None = None if None in named else [values for values in named if values]
-        self.keyed = key is not None and self._named is not None
-        self._kinds = [kinds.KINDS[path.kind] for path in by]
+        # Equalities on the first fields name the groups, or else the beginnings of their names.
+        self._named: list[AllowedValues] = [values for values in itertools.takewhile(bool, named) if values]
+        self.names_whole_groups, named_paths = len(self._named) == len(by), by[: len(self._named)]
+        self.keyed = key is not None and key.path in named_paths
+        if not (self.keyed or all(column.path in named_paths for column in filtered_columns(scan))):
+            self._named = []  # a condition on a later field may have an index that names far fewer rows
+        self.batch = KEYS_IN_A_PART if self.names_whole_groups else _PREFIXES_AT_ONCE
+        self._kinds = [kinds.KINDS[path.kind] for path in named_paths]
         self._request = {"rollup": store.set_name(index)}
         self._rival = next(iter(access.access_paths(store, scan.conditions)), None)
         self._decode = self._decoder(by, summed, read, sums, usage)
@@ -188,17 +194,30 @@ class RollupSummary(Summary):
 
     def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
         """Ask for the groups that equalities name, or else for all, unless the `rival` lookup is far cheaper."""
-        if self._named is None:
-            return self._request | ({"rival": self._rival.parts(params)} if self._rival else {})
-        groups: dict[str, None] = {}
+        names = self._names(params, keys) if self._named or self.names_whole_groups else None
+        if self.names_whole_groups:
+            return {**self._request, "groups": names} if names else None
+        prefixes = {"prefixes": [f"{name}," for name in names]} if names else {}
+        if self.keyed:
+            return self._request | prefixes if prefixes else None
+        return (
+            self._request
+            | prefixes
+            | {"all_will_do": True}
+            | ({"rival": self._rival.parts(params)} if self._rival else {})
+        )
+
+    def _names(self, params: Params, keys: Sequence[Any]) -> list[str] | None:
+        """Return each combination of the values that equalities allow, spelt as in a group's name. None if too many."""
+        names: dict[str, None] = {}
         for key in keys if self.keyed else [None]:
             for values in itertools.product(*(values(params, key) for values in self._named)):
                 pairs = zip(self._kinds, values, strict=True)
                 held = [None if value is None else kinds.nearest(kind, value) for kind, value in pairs]
-                groups[group_name(held)] = None
-                if len(groups) > 5 * KEYS_IN_A_PART:
+                names[group_name(held)] = None
+                if len(names) > 5 * KEYS_IN_A_PART:
                     return None
-        return {**self._request, "groups": list(groups)} if groups else None
+        return list(names)
 
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         return self._decode(b"[%b]" % docs)
@@ -394,9 +413,13 @@ def best_totals(store: Store, scan: Scan, usage: TableUsage, key: Column | None,
     rollups = [RollupSummary(store, index, scan, usage, key) for index in coarsest_first]
     counts = CountSummary(store, scan, usage, key)
     if key:
-        for summary in (*rollups, counts):
+        keyed = [rollup for rollup in rollups if rollup.usable and rollup.keyed]
+        by_name = [rollup for rollup in keyed if rollup.names_whole_groups]
+        # Seeking each key's several groups pays only where the join wants few of all the groups, and not just any row.
+        for summary in (*by_name, counts, *(() if whole or usage.one_row else keyed)):
             if summary.usable and summary.keyed:
                 return summary
+        rollups = [RollupSummary(store, index, scan, usage, None) for index in coarsest_first]
     elif counts.usable:
         return counts
     if not whole:

@@ -116,7 +116,7 @@ def _constants(tree: Any) -> list[Any]:
 
 def with_constants(query: Rows[Any], replacements: Mapping[int, Any]) -> Rows[Any]:
     """Return a query with other nodes in place of those whose ids are given."""
-    clauses = {name: getattr(query._spec, name) for name in ("joins", "where", "having", "select")}
+    clauses = {name: getattr(query._spec, name) for name in ("joins", "where", "having", "select", "order")}
     changed = nodes.replace_items(tuple(clauses.values()), lambda item: replacements.get(id(item)))
     return query._copy_as(type(query), **dict(zip(clauses, changed, strict=True)))
 

@@ -24,6 +24,7 @@ select id from item where id in (:a, :b) or name like :a order by id limit 3
 select id from item where id > 0 order by id limit coalesce(abs(cast(:a as int) % 5), 1) offset :b is null
 select name, sum(price * :a) s from item where price + :b > 2 group by name having s > :b order by 1
 select upper(name), count(*) c from item group by name having c >= :a order by 1
+select upper(name), count(*) filter (where id > :a), sum(iif(name = :b, price, 0)) from item group by name order by 1, 2
 select id from item where (id = :a and price > 1) or (id = :b and name > '') order by id
 select id, date(:a) is null from item where date(made) >= date(:b, '-1 day') order by id
 select a.id, b.id from item a join item b on b.parentid = a.id where abs(a.id) = :a or a.name = :b order by 1, 2

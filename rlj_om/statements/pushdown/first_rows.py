@@ -63,6 +63,8 @@ def keep_to_first_rows(select: Select, pushdown: Pushdown, wanted: dict[SelectCo
                     read.first_rows, read.filtered = FirstRows(wanted[core].most, []), True
         with suppress(QueryError):
             _keep_first_for_each_outer_row(core, wanted.get(core), pushdown)
+        with suppress(QueryError):
+            _keep_rows_with_extremes(core, wanted.get(core), pushdown)
         for condition in source_conditions(core):
             for column, greatest in _upper_bounds(condition.node, condition.sources):
                 with suppress(QueryError):
@@ -110,26 +112,45 @@ def _keep_first_for_each_outer_row(core: SelectCore, wanted: WantedRows | None, 
     group = [_equal_column(column.node(), column.source, core) for column in matched]
     require(group)
     if core.grouped:
+        require(not core.group)
         _seek_first_rows(core, group, _row_with_extreme(core), pushdown)
     elif wanted and wanted.order and paging.has_a_result_for_each_row(core, wanted.order):
         _seek_first_rows(core, group, wanted, pushdown)
 
 
+def _keep_rows_with_extremes(core: SelectCore, wanted: WantedRows | None, pushdown: Pushdown) -> None:
+    """Limit a core's read to the row with each group's `max` or `min`, from which SQLite takes any other columns."""
+    require(len(core.sources) == 1 and core.grouped)
+    [source], row = core.sources, _row_with_extreme(core)
+    if core.group:
+        group = [_equal_column(node, source, core) for node in core.group]
+        is_page_by_keys = wanted and wanted.order and column_of(wanted.order[0].node) in group
+        require(not is_page_by_keys)  # a trial reads the first groups alone
+        _seek_first_rows(core, group, row, pushdown)
+    else:
+        require(_sorted_source(row.order) is source)
+        read = _exactly_filtered_read(core, source, [], pushdown)
+        read.first_rows, read.filtered = FirstRows(1, QueryTranslator(read.fields.get).order(row.order)), True
+
+
 def _row_with_extreme(core: SelectCore) -> WantedRows:
-    """Return the one row that settles a core whose only aggregate is the `max` or `min` of a column."""
-    require(len(core.aggregates) == 1 and not core.group)
-    [call] = core.aggregates
+    """Return the one row that settles a group, in a core whose only aggregate is the `max` or `min` of a column."""
+    require(core.aggregates and all(same_expression(other, core.aggregates[0]) for other in core.aggregates))
+    call = core.aggregates[0]
     assert isinstance(call, nodes.FunctionCall)
     column = column_of(call.arguments[0]) if call.name in ("min", "max") and not call.filter else None
-    # NULL sorts first and `min` ignores it, so a nullable column's first row may not have the least value.
-    require(column and column.table_column and (call.name == "max" or not column.table_column.nullable))
-    return WantedRows(1, [OrderingTerm(call.arguments[0], descending=call.name == "max")])
+    require(column and column.table_column)
+    assert column and column.table_column
+    # NULL sorts first, and `min` ignores it.
+    nulls = "LAST" if call.name == "min" and column.table_column.nullable else ""
+    return WantedRows(1, [OrderingTerm(call.arguments[0], descending=call.name == "max", nulls=nulls)])
 
 
 def _seek_first_rows(core: SelectCore, group: list[SourceColumn], wanted: WantedRows, pushdown: Pushdown) -> None:
     """Keep the read of a core's table to the wanted rows of each group, if an index has them in that order."""
     count, order = wanted
     source = _sorted_source(order)
+    require(order[0].descending or order[0].nulls != "LAST")  # no seek has that order
     read = _exactly_filtered_read(core, source, group, pushdown)
     indexed = [read.narrowable_columns[column] for column in (*group, columns_in(order)[0])]
     require(type(count) is int and count > 0 and source.table and source.table.has_index_in_order(indexed))
@@ -272,12 +293,18 @@ def _sorted_start(select: Select, pushdown: Pushdown) -> _Start:
     return read, QueryTranslator(read.fields.get).order(order), columns[:count]
 
 
+def _has_one_value_for(group_key: Expression, node: Expression) -> bool:
+    """Say whether an expression is a key of a grouping, or a column of the row whose `rowid` that key is."""
+    key, column = column_of(group_key), column_of(node)
+    return same_expression(node, group_key) or bool(key and column and key.is_rowid and key.source is column.source)
+
+
 def _divides_the_results(select: Select, position: int) -> bool:
     """Say whether the results up to any value of one sort key come from just the rows up to that value."""
     core, term = select.cores[0], select.order[position]
     if term.node.type.key or term.node.type.kind == "float":  # values that sort alike may be unequal in Python
         return False
-    if core.grouped and not any(same_expression(term.node, key) for key in core.group):
+    if core.grouped and not any(_has_one_value_for(key, term.node) for key in core.group):
         return False
     places = [n for n, result in enumerate(core.results) if result.node is term.node]
     if (core.distinct or select.operators) and not (places and term.node.type is select.types[places[0]]):

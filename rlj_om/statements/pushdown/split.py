@@ -59,11 +59,12 @@ class RedisRead:
     recursion: Recursion | None = None  # where it is the table that a recursive step joins
     first_rows: FirstRows | None = None
     most_rows: int | None = None  # where the query has a limit, or only aggregates
-    subquery_columns: Sequence[SourceColumn] = ()  # for the results of subqueries, which `query` selects
+    # For the results of subqueries or aggregates. `query` selects those, since their constants may vary between calls.
+    subquery_columns: Sequence[SourceColumn] = ()
     has_own_table: bool = False  # in SQLite, where the appearances of a model's table otherwise share one
 
     def subquery_fields(self) -> dict[SourceColumn, Expr]:
-        """Return the subqueries that the planner works out for each row, by the columns that hold their results."""
+        """Return the subqueries or aggregates that the planner works out, by the columns that hold their results."""
         return dict(zip(self.subquery_columns, queries.selected(self.query), strict=False))
 
     def with_values(self, bindings: Bindings) -> "RedisRead":
@@ -232,7 +233,8 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
         }
     if core.group and not (limited and wanted and wanted.order):
         read.query = query.sort_by(*map(translator.key, core.group))
-    queries.check(read.query.select(*read.fields.values()))
+    read.query, read.subquery_columns = read.query.select(*read.fields.values()), list(read.fields)
+    queries.check(read.query)
 
     _refer_to_columns(inputs, columns)
     source.columns = list(columns.values())
@@ -282,7 +284,7 @@ def _refer_to_columns(values: list[Any], columns: dict[Any, SourceColumn]) -> No
         if isinstance(node, nodes.ColumnReference):
             node.column = column
         else:  # an aggregate has neither affinity nor collation, and nor has a function of a column
-            node.name, node.arguments = "coalesce", [column.node(), constant(None)]
+            node.name, node.arguments, node.filter = "coalesce", [column.node(), constant(None)], None
 
 
 def _distinct_values(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:

@@ -17,12 +17,13 @@ from rlj_om.api.expressions.terms import Condition, Expr, asc, desc
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries, types
 from rlj_om.statements.inference import is_aggregate, is_constant
+from rlj_om.statements.pushdown.conditional_aggregates import as_case, filtered_argument
 from rlj_om.statements.pushdown.row_values import row_comparison
 from rlj_om.statements.queries import OPERATORS, SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
-from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, outer_sources, same_expression
+from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, has_subquery, outer_sources, same_expression
 from rlj_om.statements.variables import translated
 
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
@@ -194,15 +195,31 @@ class QueryTranslator:
 
     def _aggregate(self, call: nodes.FunctionCall) -> Any:
         """Translate count, min, max, or an exact sum or mean."""
-        args = call.arguments
         # The planner would hold every distinct value in memory.
-        require(len(args) <= 1 and not (call.filter or call.order or call.distinct))
+        require(len(call.arguments) <= 1 and not (call.order or call.distinct))
+        require(call.name == "count" or (call.arguments and call.name in ("min", "max", "sum", "avg")))
+        value = filtered_argument(call)
+        require(call.name not in ("sum", "avg") or value.type in (types.INT, types.BOOL, types.DECIMAL))
+        if call.name not in ("min", "max") and (case := as_case(value)):
+            return getattr(func, call.name)(self._case(case))
         if call.name == "count":
-            counts_rows = not args or (isinstance(args[0], nodes.LiteralValue) and args[0].type is types.INT)
-            return func.count(None if counts_rows else self.term(args[0]))
-        require(args and call.name in ("min", "max", "sum", "avg"))
-        require(call.name in ("min", "max") or args[0].type in (types.INT, types.BOOL, types.DECIMAL))
-        return getattr(func, call.name)(self.key(args[0]))
+            counts_rows = isinstance(value, nodes.LiteralValue | nodes.BoundValue) and value.type is types.INT
+            return func.count(None if counts_rows else self.term(value))
+        return getattr(func, call.name)(self.key(value))
+
+    def _case(self, node: nodes.CaseExpression) -> Any:
+        """Translate a CASE that is counted or added up, and that picks among fields, exact numbers and NULL."""
+        require(not has_subquery(node))
+
+        def outcome(result: Expression) -> Any:
+            if inner := as_case(result):
+                return self._case(inner)
+            if is_constant(result):
+                return None if result.type is types.NULL else self._number(result)
+            return self.term(result)
+
+        *results, otherwise = map(outcome, node.results)
+        return func.case(*zip(map(self.condition, node.whens), results, strict=True), else_=otherwise)
 
     # Conditions
 

@@ -26,23 +26,45 @@ local MOST_TOTALS = 50000 -- groups of a rollup that one script may read
 local MOST_GROUPS = 2000 -- that one script may count in an index
 local CONFIRMED_PER_READ = 5 -- reading a row costs as much as confirming that so many are there
 
--- Returns {docs}, the stored totals of a rollup, for a request {rollup, groups, rival}.
--- Without `groups` it gives all of them, unless reading the rows of the lookup `rival` would be far cheaper.
+-- Returns the names of a rollup's groups that begin with any of the prefixes, or nil if they are too many.
+-- `key` is the rollup's sorted set. In each of its members, a byte below 2 ends the group's name.
+local function groups_beginning(key, prefixes)
+  local names = {}
+  for _, prefix in ipairs(prefixes) do
+    local high = '(' .. after_prefix(prefix)
+    local member = call('ZRANGEBYLEX', key, '[' .. prefix, high, 'LIMIT', 0, 1)[1]
+    while member and #names <= MOST_GROUPS do
+      names[#names + 1] = member:match('^[^%z\1]*')
+      member = call('ZRANGEBYLEX', key, '[' .. names[#names] .. '\2', high, 'LIMIT', 0, 1)[1]
+    end
+  end
+  return #names <= MOST_GROUPS and names or nil
+end
+
+-- Tells whether all of a rollup's `groups` may be read. They may not if reading the lookup `rival` is far cheaper.
+local function may_read_all_totals(shard, groups, rival, must_confirm)
+  -- A client that has `known_deadlines` can tell by itself which rows have expired.
+  local rows_to_confirm = must_confirm and not shard.known_deadlines and table_size(shard) or 0
+  local is_costly = groups > 100 or rows_to_confirm > 1000
+  local rival_rows = rival and is_costly and lookup_size(shard, rival) or math.huge
+  local is_rival_cheaper = groups > 10 * rival_rows or rows_to_confirm > CONFIRMED_PER_READ * rival_rows
+  return groups <= MOST_TOTALS and not is_rival_cheaper
+end
+
+-- Returns {docs}, the stored totals of a rollup, for a request {rollup, groups, prefixes, all_will_do, rival}.
+-- It gives the `groups` that are named, or those whose names have one of the `prefixes`. With neither, or if those
+-- are too many, it gives every group if `all_will_do`.
 -- A rollup is a sorted set with a member for each row, and a hash (TOTALS) from each group to its count and sums.
 local function rollup_totals(shard, asked)
   local key = shard.prefix .. asked.rollup .. TOTALS
   local groups = call('HLEN', key)
   local must_confirm = is_countable(shard) and may_have_lost_rows(shard)
-  -- A client that has `known_deadlines` can tell by itself which rows have expired.
-  local rows_to_confirm = must_confirm and not shard.known_deadlines and table_size(shard) or 0
-  local is_costly = groups > 100 or rows_to_confirm > 1000
-  local rival_rows = asked.rival and is_costly and lookup_size(shard, asked.rival) or math.huge
-  local is_rival_cheaper = groups > 10 * rival_rows or rows_to_confirm > CONFIRMED_PER_READ * rival_rows
-  if not asked.groups and (groups > MOST_TOTALS or is_rival_cheaper) then
+  local named = asked.groups or asked.prefixes and groups_beginning(shard.prefix .. asked.rollup, asked.prefixes)
+  if not (named or asked.all_will_do and may_read_all_totals(shard, groups, asked.rival, must_confirm)) then
     return nil
   end
-  local unread = asked.groups and {} or { '', '\255' } -- the spans of the rows that the totals count
-  for i, group in ipairs(must_confirm and asked.groups or {}) do
+  local unread = named and {} or { '', '\255' } -- the spans of the rows that the totals count
+  for i, group in ipairs(must_confirm and named or {}) do
     unread[2 * i - 1], unread[2 * i] = group .. '\0', group .. '\2' -- after a group's name comes a key or a sum
   end
   if not is_index_exact(shard, asked.rollup, unread) then
@@ -51,8 +73,10 @@ local function rollup_totals(shard, asked)
   local totals_are_damaged = (groups == 0) ~= (table_size(shard) == 0)
   if totals_are_damaged then
     return nil
+  elseif not named then
+    return { docs = call('HVALS', key) }
   end
-  return { docs = asked.groups and without_absent(call('HMGET', key, unpack(asked.groups))) or call('HVALS', key) }
+  return { docs = named[1] and without_absent(call('HMGET', key, unpack(named))) or {} }
 end
 
 -- Adds a member of each group in a span to `firsts`, and the group's size to `counts`, as `distinct_groups` is asked.
