@@ -41,6 +41,7 @@ class _Checkpoint:
 
     def __init__(self, values: Iterable[Any]) -> None:
         self.objects: dict[int, Any] = {}
+        self.outside_models: list[Any] = []  # the values and their parts that no model holds, and are not put back
         self._restorers: list[Callable[[], Any]] = []
         self._walk(values)
 
@@ -54,7 +55,9 @@ class _Checkpoint:
                 continue
             visited.add((id(value), is_in_model))
             is_in_model = is_in_model or hasattr(type(value), "__relations__")
-            if is_in_model and id(value) not in self.objects:
+            if not is_in_model:
+                self.outside_models.append(value)
+            elif id(value) not in self.objects:
                 self._remember(value)
             unvisited += [(part, is_in_model) for part in _parts(value, is_in_model)]
 
@@ -170,7 +173,7 @@ class ModelChanges:
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         self._arguments = _Checkpoint(arguments)
-        self._exhaustible = ExhaustibleArguments(arguments)
+        self._exhaustible = ExhaustibleArguments(self._arguments.outside_models)
         self._is_rerun = self._is_closed = False
         # These are by a model's id, and keep the model so that the id stays its own.
         self._assigned: dict[int, Any] = {}

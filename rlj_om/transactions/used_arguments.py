@@ -11,7 +11,10 @@ _ENDLESS_ITERATORS = (itertools.count, itertools.cycle, itertools.repeat)
 
 
 class ExhaustibleArguments:
-    """The arguments of one call that a run can take items from. They are not put back, as others may share them."""
+    """The arguments of one call, and the parts of them, that a run can take items from.
+
+    They are not put back, as others may share them.
+    """
 
     def __init__(self, arguments: Iterable[Any]) -> None:
         self._lengths: list[tuple[Any, int]] = []

@@ -78,6 +78,17 @@ def refuse_other_tenants_model(model: Any) -> None:
         refuse_other_tenant(model.__table__, model._birth.prefix, model.__table__.prefix)
 
 
+def lapsed_error(table: Table, key: Any) -> ConflictError:
+    """Return the error for a model whose row was due to expire by now, where a row with another deadline is stored."""
+    return ConflictError(
+        f"{table.name} {key} has outlived the time to live that it was read with, so the row with its key may now be "
+        "another. Read it again.",
+        model=table.model,
+        key=key,
+        stale=True,
+    )
+
+
 class RowNoLongerMatches(Exception):
     """A row that a query picked has changed so that the query may no longer pick it."""
 
@@ -216,12 +227,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         deadline, stored = seen.deadline, draft.known[self.store][self.key]
         is_as_read = deadline and self.origin and self.origin.deadline == deadline  # and not as this draft has set it
         if deadline and is_as_read and stored and stored.deadline != deadline and draft.has_passed(deadline):
-            raise ConflictError(
-                f"{self.table.name} {self.key} has outlived the time to live that it was read with, so the row with "
-                "its key may now be another. Read it again.",
-                **self.about(),
-                stale=True,
-            )
+            raise lapsed_error(self.table, self.primary_key)
 
     def _check_is_as_seen(self, draft: Draft, current: Doc, columns: Collection[Column], remedy: str) -> None:
         """Raise ConflictError if the row differs in these columns from what its model has seen, or may be another."""

@@ -290,6 +290,8 @@ def test_a_rollback_outdates_a_cached_computed_field(each_backend):
         (lambda: io.StringIO("5"), list),
         (lambda: [5], lambda karmas: [karmas.pop()] if karmas else []),
         (lambda: {"karmas": [5]}, lambda body: body.pop("karmas", [])),
+        (lambda: {"karmas": iter([5])}, lambda body: list(body["karmas"])),
+        (lambda: [{"karmas": [5]}], lambda bodies: bodies[0].pop("karmas", [])),
     ],
 )
 def test_a_function_does_not_run_again_with_an_argument_that_it_has_used_up(site, given, take):

@@ -53,7 +53,7 @@ def test_a_lapsed_hold_leaves_its_successor_alone(Hold, successor):
     with pytest.raises(DeletedError):
         anns.persist()
     later = Hold.create(seat=1, holder=successor, ttl=600)
-    for write in WRITES.values():
+    for write in (*WRITES.values(), Hold.ttl):
         assert_refused(write, anns, later)
 
 

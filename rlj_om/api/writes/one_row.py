@@ -16,7 +16,7 @@ from rlj_om.wire import horizon
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
 from rlj_om.write.field_expiry import NO_DEADLINE, NO_FIELD, members_holding
-from rlj_om.write.intents import origin_of, refuse_other_server, refuse_other_tenants_model
+from rlj_om.write.intents import lapsed_error, origin_of, refuse_other_server, refuse_other_tenants_model
 
 
 class keyed_method(classmethod):  # type: ignore[type-arg]
@@ -70,17 +70,24 @@ def refresh(row: Any) -> Op[None]:
 
 
 def ttl(row: Any) -> Op[float | None]:
-    """Return the seconds that the row has left, by the server's clock, or None if it will not expire."""
+    """Return the seconds that the row has left, by the server's clock, or None if it will not expire.
+
+    Raise ConflictError if the model's own deadline has passed, since the stored row may then be another.
+    """
     stored = yield from _stored(row)
+    block, origin = current(), origin_of(row)
+    own_deadline = Doc(origin).deadline if origin and not (block and block.has_written(row)) else None
 
     def attempt(store: Store) -> Op[float | None]:
         # A block may have given the row a deadline that the server has yet to see.
-        [deadline] = [Doc(stored._origin).deadline] if current() else (yield from expiry.deadlines(store, [stored]))
-        return (
-            None
-            if deadline is None
-            else max(deadline - (yield from read_server_time(store.server, store.home_prefix)), 0) / 1000
-        )
+        recorded = Doc(stored._origin).deadline
+        [deadline] = [recorded] if block else (yield from expiry.deadlines(store, [stored]))
+        if deadline is None and own_deadline is None:
+            return None
+        now = yield from read_server_time(store.server, store.home_prefix)
+        if own_deadline and own_deadline != recorded and own_deadline <= now:
+            raise lapsed_error(row.__table__, row.pk)
+        return None if deadline is None else max(deadline - now, 0) / 1000
 
     return (yield from with_store(table_of(type(row)), attempt))
 
