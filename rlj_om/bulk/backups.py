@@ -24,6 +24,7 @@ from rlj_om.errors import QueryError, SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.backup import dump as dumping
 from rlj_om.maintenance.backup import restore_marks
 from rlj_om.maintenance.backup.restore import Restore
+from rlj_om.maintenance.migrating import renamings
 from rlj_om.maintenance.steps.jobs import Progress
 from rlj_om.maintenance.steps.violations import constraint_error
 from rlj_om.schema import tenants
@@ -81,7 +82,8 @@ def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts
         counts._add(writer.tenant, (record.model for record in writer.records), (total.rows for total in totals))
         dumped.update(record.prefix for record in writer.records)
 
-    with atomic_output(file) as output:
+    # A dump has secrets in the clear, so a new file is for its owner alone.
+    with atomic_output(file, mode=0o600) as output:
         for number, (tenant, tables) in enumerate(covered.items(), start=1):
             writer = SectionWriter(output, tenant, following=len(covered) - number)
             yield from for_tenant(tenant, dump_section, writer, tables, progress_for(tenant, progress))
@@ -108,8 +110,7 @@ def _restore(
     """Verify the whole dump, match its tables to tenants and models, and then restore them."""
     refuse_in_transaction("restore")
     tables = _tables(file, models)
-    if isinstance(removed, str):
-        raise QueryError(f"`removed` takes a list of names, such as [{removed!r}].")
+    renamings.require_list(removed)
     with ExitStack() as opened:
         source: Any = opened.enter_context(open(file, "rb")) if isinstance(file, str | os.PathLike) else file
         name = str(getattr(source, "name", "The file"))
@@ -125,7 +126,8 @@ def _restore(
             if not (dumped := matching.with_models(section, tables, partial)):
                 return None
             for item in dumped:
-                matching.refuse_possible_renaming(item, removed)
+                if item.totals.rows:
+                    renamings.refuse_for_dump(item.table, item.record, removed)
             catalog = shared_catalog(item.table for item in dumped)
             job = Restore(catalog, dumped, with_arguments(reader.pages, section), report)
             # Nothing is written until every tenant is known to be clear. The first job checks that as it begins.

@@ -27,11 +27,12 @@ def describe_archive(start: bytes) -> str | None:
 
 
 @contextmanager
-def atomic_output(file: str | os.PathLike[str] | BinaryIO) -> Iterator[BinaryIO]:
+def atomic_output(file: str | os.PathLike[str] | BinaryIO, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Open a file for writing, through a draft that replaces it only if the block succeeds.
 
     So a job that fails leaves no half of a file, and does not spoil an earlier one. An open file, a pipe or a device
-    is written directly.
+    is written directly. A new file gets the permissions in `mode` that the umask allows, and a replaced one
+    keeps its own.
     """
     if not isinstance(file, str | os.PathLike):
         yield file
@@ -46,7 +47,7 @@ def atomic_output(file: str | os.PathLike[str] | BinaryIO) -> Iterator[BinaryIO]
     # A killed job leaves its draft behind, and in a container the next one may have the same process id.
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
     try:
-        with draft.open("xb") as output:
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as output:
             if target.exists():
                 shutil.copymode(target, draft)
             yield output

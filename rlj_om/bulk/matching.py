@@ -1,6 +1,6 @@
 """Decides where the contents of a dump go: each section to a tenant, and each of its tables to a model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from rlj_om.api import coverage
 from rlj_om.api.registry import is_base
@@ -8,7 +8,6 @@ from rlj_om.bulk.dump_file import Section
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.backup.restore import DumpedTable
 from rlj_om.schema import tenants
-from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
 
@@ -46,6 +45,8 @@ def with_models(section: Section, tables: Sequence[Table], partial: bool) -> lis
             continue
         if any(item.table is table for item in dumped):
             raise SchemaError(f"The dump has several tables named {table.name}. Restore them under their own prefixes.")
+        if not section.tenant:
+            _refuse_unnamed_tenant(record, table)
         dumped.append(DumpedTable(number, record, section.totals[number], table, mark=f"{section.digest} {number}"))
     return dumped
 
@@ -58,22 +59,17 @@ def refuse_absent(sections: Sequence[Section], tables: Sequence[Table]) -> None:
             raise SchemaError(f"The dump has no {table.name}. Nothing was restored.")
 
 
-def refuse_possible_renaming(item: DumpedTable, removed: Collection[str]) -> None:
-    """Refuse a model that both lacks a field of the dump and has one that the dump lacks.
-
-    That is how a renaming looks once its `was` has been taken out, and the field would read as its default.
-    `removed` has the fields, as `Model.field`, that the caller says were not renamed.
-    """
-    comparison, name = SchemaComparison(item.table, item.record), item.table.name
-    given_up = [field for field in comparison.lacked if field.marks.is_removed or field.marks.is_left_out]
-    unread = [f"{name}.{field}" for field in comparison.lacked if field not in given_up]
-    unread = [field for field in unread if field not in removed]
-    if unread and comparison.added and item.totals.rows:
+def _refuse_unnamed_tenant(record: TableRecord, table: Table) -> None:
+    """Refuse a table that may be a tenant's, from a dump too old to say, if the caller has not said where it goes."""
+    tenant = record.prefix.partition(":")[0]
+    has_further_prefix = record.prefix != table.own_prefix and record.prefix == tenants.prefixed(
+        table.own_prefix, tenant
+    )
+    if has_further_prefix and record.tenant is None and coverage.covers_every_tenant():
         raise SchemaError(
-            f"The model lacks the dump's {', '.join(unread)}, and the dump lacks {', '.join(comparison.added)}. "
-            "Nothing was restored. If a field was renamed, give it its old name with Field(was=...). If it was "
-            f"removed, or a rewrite is to move its values, pass removed={unread!r}, or --removed with each name to "
-            "`rlj restore`."
+            f"The dump's {record.model} is from {record.prefix}*, and the dump is too old to say whether {tenant} is a "
+            f"tenant. Nothing was restored. Choose it with --tenant or using(prefix={tenant!r}), or choose the tables "
+            "outside any tenant with --without-tenants or without_tenants()."
         )
 
 

@@ -55,10 +55,10 @@ _STORED_PROGRAMS = [
     "select lower(routine_type), routine_name from information_schema.routines where routine_schema = database()",
     "select 'event', event_name from information_schema.events where event_schema = database()",
 ]
-_SEES_TRIGGERS = """
-select exists (select 1 from information_schema.user_privileges where privilege_type = 'TRIGGER')
+_HAS_RIGHT_TO_ALL = """
+select exists (select 1 from information_schema.user_privileges where privilege_type = :right)
     or exists (select 1 from information_schema.schema_privileges
-        where privilege_type = 'TRIGGER' and database() like table_schema)
+        where privilege_type = :right and database() like table_schema)
 """
 _IS_IN_UTC = """
 select convert_tz('2025-01-01', @@time_zone, '+00:00') = '2025-01-01'
@@ -90,7 +90,9 @@ class MySqlDatabase(ServerDatabase):
         self.left_out += [
             f"The {kind} {name}." for statement in _STORED_PROGRAMS for kind, name in self.fetch_all(statement)
         ]
-        if not connection.scalar(sa.text(_SEES_TRIGGERS)):
+        if not connection.scalar(sa.text(_HAS_RIGHT_TO_ALL), {"right": "SELECT"}):  # the catalog does not list those
+            self.left_out.append("Any tables and columns that this user may not see, with their rows.")
+        if not connection.scalar(sa.text(_HAS_RIGHT_TO_ALL), {"right": "TRIGGER"}):
             self.left_out.append("Any triggers, routines and events that this user may not see.")
 
     def _table(self, table_row: Any) -> SqlTable:

@@ -134,6 +134,18 @@ def test_a_user_who_may_only_read_gets_the_same_rules(imported_script, engine):
     ]
 
 
+def test_the_report_says_that_tables_may_be_hidden_from_the_user(imported_script, engine):
+    user = f"guest_of_{engine.url.database}"
+    script = f"""
+        create table seen (id int primary key);
+        create table hidden (id int primary key);
+        create user {user}@'{engine.url.host}';
+        grant select on seen to {user}@'{engine.url.host}';
+    """
+    notes = imported_script(script, username=user).notes
+    assert "Any tables and columns that this user may not see, with their rows." in notes
+
+
 def test_a_timestamp_is_in_utc_whatever_the_sessions_zone(imported_script):
     script = """
         create table t (id int primary key, at timestamp null);

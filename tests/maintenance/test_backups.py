@@ -310,6 +310,15 @@ def test_an_orphan_in_a_dump_from_several_slots_is_reported(shared_server, lone)
         restored(gzip.compress(b"".join([header, *moved])), *shop(lone.base()))
 
 
+def test_a_new_dump_is_for_its_owner_alone(lone, tmp_path):
+    Thing, path = model(lone.base()), tmp_path / "all.rlj"
+    bulk.dump(path, Thing)
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o640)
+    bulk.dump(path, Thing)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
 def dumped_and_dropped(Thing, **values):
     backup = io.BytesIO()
     Thing.create(id=1, **values)

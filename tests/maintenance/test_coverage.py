@@ -416,6 +416,18 @@ def test_a_stopped_restore_keeps_later_writes_and_is_in_the_way_of_another_dump(
     assert contents(Team, Player) == WHOLE and Team.find().count() == 2
 
 
+def test_a_tenants_dump_by_version_0_2_is_not_restored_outside_it_unasked(lone):
+    path = Path(__file__).parent / "dumps_0_2" / "buckets_of_a_tenant.rlj"
+    first = json.loads(gzip.decompress(path.read_bytes()).partition(b"\n")[0])["tables"][0]
+    name, *outer, inner, _ = first["prefix"].split(":")
+    meta = {"global_key_prefix": ":".join(outer), "model_key_prefix": inner}
+    Dumped = model(lone.base(), first["model"], meta)
+    with pytest.raises(SchemaError, match=f"too old to say whether {name} is a tenant"):
+        bulk.restore(path, Dumped, partial=True)
+    with rlj_om.without_tenants():
+        assert bulk.restore(path, Dumped, partial=True) == {first["model"]: 1}
+
+
 @pytest.mark.parametrize(("file", "name"), [("search", ""), ("buckets_of_a_tenant", "acme")])
 def test_a_dump_by_version_0_2_is_restored(lone, file, name):
     """The files stand for users' backups, so never write them again."""

@@ -3,6 +3,8 @@
 import asyncio
 import io
 import itertools
+import linecache
+import runpy
 from contextlib import suppress
 from dataclasses import make_dataclass
 from datetime import UTC, date, datetime
@@ -268,6 +270,25 @@ def test_the_same_function_with_another_dict_is_neither_skipped_nor_applied(each
     with pytest.raises(rlj_om.QueryError, match="name="):
         rlj_om.rewrite(Thing, remap({2: 3}))
     assert Thing.find().one().code == 2
+
+
+@pytest.mark.parametrize("form", ["def change(old): return {}", "change = lambda old: {}"])
+def test_a_function_that_was_edited_is_neither_skipped_nor_applied(lone, tmp_path, form):
+    def written(*lines):
+        (path := tmp_path / "deploy.py").write_text("\n".join(lines))
+        linecache.checkcache(str(path))
+        return runpy.run_path(str(path))
+
+    Thing, first = counters(lone, rows=2), form.format("old | {'done': old['done'] + 1}")
+    assert rlj_om.rewrite(Thing, written(first)["change"]) == 2
+    script = written("# moved", first, "other = lambda old: old")
+    assert [rlj_om.rewrite(Thing, script[name]) for name in ("change", "other")] == [0, 2]
+    edited = written(form.format("{**old, 'done': 1 + old['done']}"), "other = lambda old: old")["change"]
+    with pytest.raises(QueryError, match=r"edited or removed.*name=") as refusal:
+        rlj_om.rewrite(Thing, edited)
+    name = str(refusal.value).partition("has had '")[2].partition("'")[0]
+    assert rlj_om.rewrite(Thing, edited, name=name) == 0 and Thing.get(1).done == 1
+    assert rlj_om.rewrite(Thing, edited, name="again") == 2
 
 
 def rewrite_everywhere(Thing, function, name):

@@ -12,7 +12,7 @@ from rlj_om.errors import ConflictError, IntegrityError, QueryError, SchemaError
 from rlj_om.maintenance.migrating import removed_fields
 from rlj_om.maintenance.migrating.differences import without
 from rlj_om.maintenance.migrating.migrate import Migration, breaks_reads
-from rlj_om.maintenance.migrating.rewrite_names import default_name, function_name, inputs_digest
+from rlj_om.maintenance.migrating.rewrite_names import default_name, function_name, inputs_digest, may_be_edited, origin
 from rlj_om.maintenance.steps.jobs import Progress, log
 from rlj_om.maintenance.steps.row_transforms import RowFunction, RowRewriter, RowUpgrader
 from rlj_om.maintenance.steps.walk import transform_rows
@@ -80,6 +80,7 @@ class _Rewrite(Migration):
         inputs = "" if name else inputs_digest(function)
         self.name_with_inputs = f"{self.name}~{inputs}" if inputs else ""
         self.defined_as = "" if name else function_name(function)
+        self.origin = "" if name else origin(function)
         self.number = new_version()  # this call's id in the record
         self.begun = False
         self.rewritten = False
@@ -105,13 +106,16 @@ class _Rewrite(Migration):
             yield from self.catalog.change_record(store, rewrites=finished, unsure_rewrites=unsure)
 
     def is_finished(self) -> Op[bool]:
-        """Return whether the table has already had this rewrite, and refuse it if its inputs have changed.
+        """Return whether the table has already had this rewrite, and refuse it if its code or inputs have changed.
 
         The model is not looked at, since a script that is run again may have one that the table has outgrown.
         """
         self.catalog.forget(self.table.prefix)
         store = yield from self.catalog.load(self.table.prefix)
-        if store is None or self.name not in store.record.rewrites:
+        if store is None:
+            return False
+        if self.name not in store.record.rewrites:
+            self._refuse_if_edited(store.record)
             return False
         earlier_inputs = [name for name in store.record.rewrites if name.startswith(f"{self.name}~")]
         if earlier_inputs and self.name_with_inputs not in earlier_inputs:
@@ -120,6 +124,17 @@ class _Rewrite(Migration):
                 f"reads have changed since. Pass a new name= to rewrite again, or name={self.name!r} to skip it."
             )
         return not (store.record.unfinished_rewrite_id and store.record.rewritten_by == self.name)
+
+    def _refuse_if_edited(self, record: TableRecord) -> None:
+        """Raise QueryError if this rewrite has no name, and may be a finished one whose function has been edited."""
+        has_begun = record.unfinished_rewrite_id and self._is_same_rewrite(record)
+        if self.origin and not has_begun and may_be_edited(self.function, (*record.rewrites, *record.unsure_rewrites)):
+            earlier = [name for name in (*record.rewrites, *record.unsure_rewrites) if not set(name) & set("#~")]
+            raise QueryError(
+                f"A function from this one's file has rewritten {self.table.name}, and has been edited or removed "
+                "since. Pass a new name= to rewrite the rows again, or that rewrite's name to skip it. The table has "
+                f"had {', '.join(map(repr, earlier))}."
+            )
 
     def upgrade_rows(self) -> Op[bool]:
         """Do the next step of the rewrite: make this call the table's rewriter, or pass over the rows."""
@@ -194,9 +209,8 @@ class _Rewrite(Migration):
             self.catalog, store, record.unfinished_rewrite_id, transform, self.counter("Rewriting")
         )
         # One change ends the walk and remembers it, so no stop can come between. A corrected function leaves two names.
-        names = tuple(
-            dict.fromkeys(filter(None, (*record.rewrites, record.rewritten_by, self.name, self.name_with_inputs)))
-        )
+        own = (self.origin, record.rewritten_by, self.name, self.name_with_inputs)
+        names = tuple(dict.fromkeys(filter(None, (*record.rewrites, *own))))
         # The ids of the call and of the pass that are under way become 0, which means none.
         done: dict[str, Any] = {"rewrites": names, "rewritten_by": self.name, "rewriting_call_id": 0, "row_pass_id": 0}
         return (

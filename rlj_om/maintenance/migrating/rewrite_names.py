@@ -7,7 +7,8 @@ import functools
 import hashlib
 import inspect
 import linecache
-from collections.abc import Hashable
+import os
+from collections.abc import Hashable, Iterable
 from datetime import timedelta
 from decimal import Decimal
 from enum import Enum
@@ -23,6 +24,37 @@ def default_name(function: Any) -> str:
     """Return a name made of a function's own name and a digest of its code, as in `in_cents:5d41402a`."""
     digest = hashlib.sha256(_describe(function, frozenset()).encode()).hexdigest()[:8]
     return f"{function_name(function) or 'lambda'}:{digest}"
+
+
+def origin(function: Any) -> str:
+    """Return the name of a function's file and a digest of its source, as in `deploy.py#5d41402a`.
+
+    A table remembers this beside a default name, so that an edit shows. It is empty for a function with no source.
+    """
+    code = _code_of(function)
+    return _origin(code, source) if code and (source := _source(code)) else ""
+
+
+def may_be_edited(function: Any, finished: Iterable[str]) -> bool:
+    """Tell whether a finished rewrite came from the function's file, which no longer has it as it was then."""
+    code, own = _code_of(function), origin(function)
+    from_same_file = {name for name in finished if name.rpartition("#")[0] == own.rpartition("#")[0]}
+    if not (code and own and from_same_file) or own in from_same_file:
+        return False
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
+    present = {_origin(code, ast.unparse(node)) for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)}
+    return not from_same_file <= present
+
+
+def _origin(code: CodeType, source: str) -> str:
+    return f"{os.path.basename(code.co_filename)}#{hashlib.sha256(source.encode()).hexdigest()[:8]}"
+
+
+def _code_of(function: Any) -> CodeType | None:
+    """Return the code that a function, a method or a `partial` runs, from under any decorators that say so."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(inspect.unwrap(function), "__code__", None)
 
 
 def inputs_digest(function: Any) -> str:
