@@ -249,7 +249,9 @@ def test_rows_are_copied_between_backends(search_db, shared_server):
     rows = shop.Order.add([shop.Order(id=n, hits=n) for n in range(3)])
     with rlj_om.connected(shared_server("redis8").url):
         shop.Order(id=1, hits=1).save()
-        shop.Order.add(rows)
+        with pytest.raises(rlj_om.ConflictError, match="server in force"):
+            shop.Order.add(rows)
+        shop.Order.upsert(rows)
         assert shop.Order.find().sort_by("id").all() == rows
 
 
