@@ -448,8 +448,9 @@ class Delete(Intent):
     def apply(self, draft: Draft) -> None:
         """Delete the row in the draft, and set `result` to the number of rows deleted, 0 or 1."""
         current = draft.get(self.store, self.key)
-        if origin := self._row_seen_by_model(draft):
-            may_be_successor = current and current is not origin and (origin.deadline or current.deadline)
+        is_in_doubt = self.raise_if_changed or current is not self.origin
+        if is_in_doubt and (origin := self._row_seen_by_model(draft)):
+            may_be_successor = current and (origin.deadline or current.deadline)
             if self.raise_if_changed or (may_be_successor and self.watched is None):
                 self._check_unchanged(draft, origin, current)
         if self.watched is not None:

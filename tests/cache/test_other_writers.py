@@ -14,10 +14,10 @@ from tests.support.cached_shop import HOUR
 from tests.support.lookup_tables import model
 
 
-def cached_table(db, name, lag, hashes=False):
+def cached_table(db, name, lag, hashes=False, **fields):
     base = db.base()
     meta = {"global_key_prefix": db.prefix, "exclusive": True, "cache": Cache(max_lag=lag)}
-    Row = model(db, HashModel if hashes else base, name, meta=meta, level=(int, Field(index=True)))
+    Row = model(db, HashModel if hashes else base, name, meta=meta, level=(int, Field(index=True)), **fields)
     Row.add([Row(id=n, level=0) for n in range(3)])
     assert levels(Row) == levels(Row) == {0: 0, 1: 0, 2: 0}
     return Row
@@ -155,6 +155,16 @@ def test_nor_does_one_that_changes_a_hashs_time_to_live(search_db, write, ttl):
     search_db.server.call("HSET", Row.make_primary_key(0), "note", "new")
     write(row)
     assert Row.get(0).note == "new"
+
+
+def test_nor_one_that_replaces_another_librarys_empty_text(search_db):
+    Row = cached_table(search_db, "Row", 0, hashes=True, stock=(int | None, 0))
+    search_db.server.call("HSET", Row.make_primary_key(1), "stock", "")  # as old releases of redis-om stored None
+    row = Row.get(1)
+    assert row.stock is Row.get(1).stock is None
+    search_db.server.call("HSET", Row.make_primary_key(0), "stock", 7)
+    row.update(stock=5)
+    assert Row.get(0).stock == 7
 
 
 def test_a_repair_reaches_a_copy_that_has_not_noticed_the_writer_yet(search_db):

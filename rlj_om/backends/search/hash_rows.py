@@ -205,7 +205,11 @@ class HashStore(SearchStore):
             commands.add("DEL").append(name)
         else:
             possible = (start + field for field in fields for start in ("", HASH_WAS, HASH_VALUE, HASH_COPY))
-            commands.add("HDEL", name).extend([member for member in possible if member not in members])
+            removed = [member for member in possible if member not in members]
+            for field in fields:  # a None may be another library's empty text, and must be removed just as ours is
+                if old and field in members and field in self._forms and old.data.get(field, "") is None:
+                    removed.append(field)
+            commands.add("HDEL", name).extend(removed)
             if new.clears_ttl:
                 commands.add("UNLINK").append(name)  # unlike a DEL, it always runs after the HDEL
         commands.add("HSET", name).extend(chain.from_iterable(members.items()))
