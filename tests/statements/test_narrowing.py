@@ -57,6 +57,13 @@ STATEMENTS = [
     "cross join topic where id = n limit 3",
     "with recursive r(n) as (select 1 union select score from r, topic where id = n + 1) select * from r",
     "select id from board where exists(select 1 from topic where id = board.id + 1 and views % 2)",
+    # A recursive step that goes on from a second table
+    *(
+        f"with recursive r(a, id) as (select 0, 5 union select {results} from r join label l on l.id = r.id {join}) "
+        "select r.*, views from r left join topic on topic.id = r.id"
+        for results in ("t.id, t.id", "l.topic, t.id", "r.id, t.id", "t.id, t.score")
+        for join in ("join topic t on t.id = l.topic", "left join topic t on t.id = l.topic and views < 80")
+    ),
     # IN outside a WHERE's own conditions, and IN of a row of values
     "select id, id in (select topic from label) from topic where author = 9",
     "select id, id in (select score from topic) from board where kind = 1",

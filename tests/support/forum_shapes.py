@@ -161,6 +161,10 @@ STATEMENTS = {
     "numbered page": "select id, row_number() over (order by id) from topic where {topics} order by id limit {limit}",
     "recursion": "with recursive r(id) as (select {author} union select topic.id from topic join r on "
     "topic.created = r.id) select * from r",
+    "recursion through edges": "with recursive r(id) as (select {low} union select topic.id from r "
+    "join label on label.id = r.id join topic on topic.id = label.topic) select * from r",
+    "tree with two joins": "with recursive r(id) as (select {low} union select topic from label join r using (id)) "
+    "select kind from r join topic on created = r.id join board on board.id = board",
     "series joined": "with recursive r(n) as (select 1 union all select n + 1 from r where n < {limit}) "
     "select n, views from r join topic on id = n",
 }

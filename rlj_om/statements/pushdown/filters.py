@@ -133,13 +133,16 @@ def _recursion_in(step: SelectCore, rows_so_far: FromSource) -> Recursion | None
     """Find an equality by which a recursive step joins a table, which can then be read level by level, not whole."""
     # A condition on the rows so far may limit the number of levels, as `depth < 3` does.
     required = [condition.node for condition in source_conditions(step) if rows_so_far in condition.sources]
-    for condition in source_conditions(step):
-        for pair in equalities(condition.node):
-            for earlier, found_by in (pair, pair[::-1]):
-                is_join = earlier.source is rows_so_far and found_by.source in condition.sources
-                recursion = recursion_by(earlier, found_by, required) if is_join and found_by.source.table else None
-                if recursion:
-                    return recursion
+    joins = [
+        (supplier, target)
+        for condition in source_conditions(step)
+        for supplier, target in _joined_by_equality(equalities(condition.node), condition)
+    ]
+    for earlier, found_by in joins:
+        if earlier.source is rows_so_far and found_by.source.table:
+            copies = {b: a for a, b in joins if a.source is found_by.source and a.type is b.type and not a.type.key}
+            if recursion := recursion_by(earlier, found_by, required, copies):
+                return recursion
     return None
 
 
@@ -294,21 +297,21 @@ def _compared_by_key(core: SelectCore) -> Iterator[SourceColumn]:
                 )
 
 
+def _joined_by_equality(
+    pairs: list[tuple[SourceColumn, SourceColumn]], condition: _SourceCondition
+) -> Iterator[tuple[SourceColumn, SourceColumn]]:
+    """Yield each equality as (supplier, target) in both directions, where the condition may drop the target's rows."""
+    for a, b in pairs:
+        yield from ((supplier, target) for supplier, target in ((a, b), (b, a)) if target.source in condition.sources)
+
+
 def _joined_columns(condition: _SourceCondition) -> _ColumnPairs:
     """Yield each (supplier, target) pair of columns that a condition joins, by `=`, IN or EXISTS.
 
     Either is None where a subquery's result is no plain column, or the target's rows may not be dropped.
     """
-
-    def targets(pairs: list[tuple[SourceColumn, SourceColumn]]) -> Iterator[tuple[SourceColumn, SourceColumn]]:
-        """Yield each equality in both directions, where the condition may drop the target's rows."""
-        for a, b in pairs:
-            yield from (
-                (supplier, target) for supplier, target in ((a, b), (b, a)) if target.source in condition.sources
-            )
-
     node = condition.node
-    yield from targets(equalities(node))
+    yield from _joined_by_equality(equalities(node), condition)
     match node:
         case nodes.Membership(subjects, [nodes.SubqueryRows(select)]):
             for position, subject in listed_columns(subjects, select):
@@ -322,7 +325,7 @@ def _joined_columns(condition: _SourceCondition) -> _ColumnPairs:
     # An outer row counts only if the subquery has a row for it.
     if not select.operators and not select.cores[0].grouped:
         inner = [pair for part in _required_conditions(select.cores[0].where) for pair in equalities(part)]
-        yield from targets(inner)
+        yield from _joined_by_equality(inner, condition)
 
 
 def _tested_columns(core: SelectCore) -> _ColumnPairs:

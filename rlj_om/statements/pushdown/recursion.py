@@ -3,6 +3,7 @@
 That table is then read by the fixpoint operator, from the values of the first rows, and not whole.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
@@ -55,22 +56,30 @@ def recursive_step(common_table: CommonTable) -> tuple[SelectCore, FromSource] |
     return uses[0] if len(uses) == 1 and uses[0][0] is cores[-1] else None
 
 
-def recursion_by(earlier: SourceColumn, found_by: SourceColumn, conditions: list[Expression]) -> Recursion | None:
+def recursion_by(
+    earlier: SourceColumn,
+    found_by: SourceColumn,
+    conditions: list[Expression],
+    copies: Mapping[SourceColumn, SourceColumn],
+) -> Recursion | None:
     """Return the recursion that a step's equality makes, between a column of the rows so far and a table's.
 
-    `conditions` are those that the rows so far must meet for the step to go on from them.
+    `conditions` are those that the rows so far must meet for the step to go on from them. `copies` gives the table's
+    column for each column of another source that is joined to it, as a node's key is to the far end of an edge.
     """
     common_table = earlier.source.common_table
     if not (common_table and found_by.table_column and found_by.table_column.indexed):
         return None
     carried, first_values = {}, {}
-    for position, result in enumerate(common_table.select.cores[-1].results):
-        column = column_of(result.node)
+    results, joined_position = common_table.select.cores[-1].results, earlier.source.columns.index(earlier)
+    for position in (joined_position, *range(len(results))):  # a column that is given twice counts where it is joined
+        column = column_of(results[position].node)
+        column = column and copies.get(column, column)
         if column and column.source is found_by.source and column not in first_values:
             values = _first_values(common_table, position, column.type)
             if values:
                 carried[position], first_values[column] = column, values
-    leads_to = carried.get(earlier.source.columns.index(earlier))
+    leads_to = carried.get(joined_position)
     if not (leads_to and leads_to.type is found_by.type and comparable(found_by.type)):
         return None
     bounds = [_most_levels(earlier.source, common_table, condition) for condition in conditions]
