@@ -41,6 +41,25 @@ def position_in(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> di
     return next(filter(None, (position_of(condition, order) for condition in conditions)), None)
 
 
+def written_start(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> list[tuple[Param, Param]]:
+    """Find where SQL's `(a, b) > (x, y)` starts in an order. It comes as `a > x or (a = x and b > y)`.
+
+    Return each key's value as the two parameters that give it. They mark a start only in a run in which they are equal.
+    """
+    if not order:
+        return []
+    (term, descending), start = order[0], []
+    beyond = "<" if descending else ">"
+    for condition in conditions:
+        match condition:
+            case And((Or((Compare(op, left, Param() as bound), And((Compare("==", tied, Param() as tie), *rest)))),)):
+                if op == beyond and left == tied == term:
+                    return [(bound, tie), *written_start(rest, order[1:])]
+            case Compare(op, left, Param() as bound) if op.startswith(beyond) and left == term:
+                start = [(bound, bound)]
+    return start
+
+
 def position_of(condition: Predicate, order: Sequence[SortKey]) -> dict[Term, Param | None] | None:
     """Return the position that `after` was given, if this is the exact condition that it made for this order.
 

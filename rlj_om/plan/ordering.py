@@ -50,7 +50,7 @@ from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.seeks import WantedMatches
 from rlj_om.plan.steps import CutoffStep
 from rlj_om.schema.tables.table import Column, Source
-from rlj_om.schema.values import geo
+from rlj_om.schema.values import geo, kinds
 
 MOST_RANKED = 1000  # rows that are taken by rank in one step
 _MOST_UNMERGED = 60  # rows that are taken by rank from several spans, where a merge would read fewer
@@ -88,9 +88,16 @@ def _exact_match(store: Store, scan: Scan, keys: Sequence[SortKey]) -> OrderedMa
 
 
 def _ordered_path(
-    match: IndexMatch, order: IndexOrder, description: str, position: dict[Term, Param | None] | None = None
+    match: IndexMatch,
+    order: IndexOrder,
+    description: str,
+    position: dict[Term, Param | None] | None = None,
+    written_start: Sequence[tuple[Param, Param]] = (),
 ) -> AccessPath:
-    """Return a path that reads a match's spans in one order, from their start or from a keyset page's position."""
+    """Return a path that reads a match's spans in one order, from their start or from a keyset page's position.
+
+    `written_start` is such a position that the query's own conditions spell out.
+    """
     index, sorted_by = match.index, match.columns[match.equality_count : order.agreeing_fields]
 
     def lookups(params: Params) -> list[OrderedLookup]:
@@ -100,10 +107,23 @@ def _ordered_path(
         if position:
             values = [None if (last := position[column]) is None else params[last.number] for column in sorted_by]
             spans = index.starting_at(spans, match.equality_count, values, order.reverse)
+        elif len(values := _sure_values(written_start, sorted_by, params)) > 1:  # the spans allow for the first
+            spans = index.starting_at(spans, match.equality_count, values, order.reverse)
         return index.merged(spans, match.equality_count, order)
 
     tie_breaker = [] if order.keys_descend is None else [match.columns[0].source.key]
     return AccessPath(description, ORDERED, match.rows, match.serves, [*sorted_by, *tie_breaker], lookups)
+
+
+def _sure_values(start: Sequence[tuple[Param, Param]], columns: Sequence[Column], params: Params) -> list[Any]:
+    """Return a start's first values, as far as both parameters of each agree on one that its column can hold."""
+    values = []
+    for (bound, tie), column in zip(start, columns, strict=False):
+        value = params[bound.number]
+        if value is None or value != params[tie.number] or kinds.nearest(column.kind, value) != value:
+            break
+        values.append(value)
+    return values
 
 
 def _in_index_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
@@ -114,7 +134,11 @@ def _in_index_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Access
         return None
     manner = "merging its ranges in order" if fit[0].has_several_spans else "in order"
     description = f"{describe_index(store, fit[0].index.index)}, {manner}, until there are enough rows"
-    return _ordered_path(*fit, description, keyset.position_in(scan.conditions, keys))
+    sorted_by = fit[0].columns[fit[0].equality_count : fit[1].agreeing_fields]
+    start = keyset.written_start(
+        scan.conditions, [next(key for key in keys if key.term is column) for column in sorted_by]
+    )
+    return _ordered_path(*fit, description, keyset.position_in(scan.conditions, keys), start)
 
 
 def _branches_in_order(store: Store, scan: Scan, node: Or, keys: Sequence[SortKey]) -> AccessPath | None:

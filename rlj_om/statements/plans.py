@@ -17,7 +17,7 @@ from rlj_om.statements import inference, queries, types
 from rlj_om.statements.binding.binder import Binder
 from rlj_om.statements.binding.constants import StatementConstants
 from rlj_om.statements.limits import StatementBudget, StatementLimits
-from rlj_om.statements.pushdown import first_rows, loading, paging, split
+from rlj_om.statements.pushdown import batches, first_rows, loading, paging, split
 from rlj_om.statements.pushdown.computed import ComputedFilter
 from rlj_om.statements.pushdown.filters import Pushdown, push_down
 from rlj_om.statements.pushdown.outer_joins import make_left_joins_inner
@@ -160,6 +160,8 @@ class SqlitePlan(StatementPlan):
         """Hand the statement's results to `sink`: from a trial if one is enough, and otherwise from all the rows."""
 
         def give(rows: list[Row]) -> Op[None]:
+            if self.trial and self.trial.markers:
+                rows = [row[: -self.trial.markers] for row in rows]
             rows = self._convert(rows)
             return sink(rows if streaming else budget.hold_results(rows))
 
@@ -209,7 +211,10 @@ class SqlitePlan(StatementPlan):
         for source, read in self.pushdown.reads.items():
             lines.append(f"From Redis, into {loader.names[source]}:")
             lines.append(textwrap.indent((yield from queries.explain(read.query.select(*read.fields.values()))), "  "))
-            if read.first_rows:
+            if read.first_rows and read.rows_to_pass:
+                enough = f"if {read.rows_to_pass:,} of those pass SQLite's conditions"
+                lines.append(f"  Or only the first {read.first_rows.most:,} rows, {enough}")
+            elif read.first_rows:
                 group = ", ".join(str(read.fields[column]) for column in read.first_rows.group)
                 lines.append(f"  But only the first {read.first_rows.most:,} rows{group and ' of each '}{group}")
             if self.trial and self.trial.source is source:
@@ -286,7 +291,7 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
     parsed = parser.parse(text)
     constants = StatementConstants(parsed.select, parsed.placeholders.values(parameters))
     select = Binder(tables, constants, evaluate, len(text)).select(parsed.select, None, {})
-    names = _names(select.cores[0].results)
+    names, result_types = _names(select.cores[0].results), select.types
     if use_planner:
         make_left_joins_inner(select)
     query = split.as_single_query(select) if use_planner else None
@@ -302,14 +307,15 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
         if use_planner:
             first_rows.keep_to_first_rows(select, pushdown, wanted)
         trial = first_rows.first_trial(select, pushdown) if use_planner else None
+        batches.read_in_batches(pushdown, wanted)
         renderer = Renderer(loading.table_names(pushdown), pushdown.columns_with_keys)
-        chosen = SqlitePlan(names, select.types, pushdown, partial(renderer.with_parameters, renderer.select(select)))
+        chosen = SqlitePlan(names, result_types, pushdown, partial(renderer.with_parameters, renderer.select(select)))
         chosen.trial = trial
         chosen.render_filters(renderer)
         chosen.check()
         constants.variables.forget_unused_tests([read.query for read in pushdown.reads.values()])
     chosen.ordered, chosen.explains = bool(select.order), bool(parser.opening(text).explain)
-    chosen.result_kinds = [sql_type.kind for sql_type in select.types]
+    chosen.result_kinds = [sql_type.kind for sql_type in result_types]
     chosen.variables = constants.variables
     runnable = chosen.with_values(constants.variables.first)
     runnable.written = WrittenStatement(text, parameters, tables)

@@ -20,7 +20,7 @@ from rlj_om.expr import functions, logic, nodes
 from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
 from rlj_om.expr.nodes import SWAPPED_OPERATORS as SWAPPED_OPERATORS
 from rlj_om.plan.resolve import renamed
-from rlj_om.read import answers, explaining, measuring
+from rlj_om.read import answers, estimating, explaining, measuring
 from rlj_om.read.execution import Sink as Sink
 from rlj_om.read.execution import TooManyRows as TooManyRows
 from rlj_om.read.execution import collector as collector
@@ -132,6 +132,13 @@ def sizes(models: Iterable[Any], snapshot: OptionalSnapshot) -> Op[dict[Any, flo
     stores = yield from catalog.bind_all(list(tables.values()))
     found = yield from measuring.table_sizes(snapshot, [stores[table] for table in tables.values()])
     return dict(zip(tables, found, strict=True))
+
+
+def rows_at_start(queries: Sequence[Rows[Any]], snapshot: OptionalSnapshot) -> Op[list[float | None]]:
+    """Return about how many rows the best index of each query names, where that can be told. It only guides a plan."""
+    assert snapshot
+    catalogs, bound = zip(*(query._bound_query() for query in queries), strict=True)
+    return estimating.rows_at_start(catalogs[0], bound, snapshot)
 
 
 def explain(query: Rows[Any]) -> Op[str]:

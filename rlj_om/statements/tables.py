@@ -53,7 +53,12 @@ class TableColumn:
         if len(path) == 1 and options.foreign_key is not None:
             self.parent = table_of(table.model).reference(field).parent.model
         self.indexed = bool(self.unique or self.parent or options.index or options.sortable)
-        self.leads_an_index = self.indexed or any(paths[0] == path for paths in table.compound_indexes)
+        self.leads_an_index = self.is_indexed_after(set())
+
+    def is_indexed_after(self, fixed: set[tuple[str, ...]]) -> bool:
+        """Say whether an index has this column first, or after only fields whose paths are among `fixed`."""
+        having_it = [paths for paths in self.table.compound_indexes if self.path in paths]
+        return self.indexed or any(set(paths[: paths.index(self.path)]) <= fixed for paths in having_it)
 
     def of(self, model: Any) -> Expr:
         """Return the query API's expression for this column, on the model or on an alias of it."""

@@ -144,6 +144,20 @@ STATEMENTS = [
     "select score, count(*) from topic group by score having score < 3 and count(*) > 30",
     "select b.id, count(t.id) from board b left join topic t on t.board = b.id group by b.id, t.score "
     "having t.score is null",
+    # Limited subqueries that are read in batches
+    *(
+        f"with p as (select id from topic where {test} order by created desc, id limit 4 offset 1) "
+        "select p.id, tag, (select count(*) from topic where views % 2) from p left join label on topic = p.id"
+        for test in (
+            "views % 2",
+            "views % 50 = 1 and state = 'open'",
+            "id % 300 = 1",
+            "(views % 2 and id < 9) or id = 90",
+        )
+    ),
+    "select exists(select 1 from topic where id % 599 = 598), exists(select 1 from topic where views % 2 = 2)",
+    "select (select id from topic where views % 40 = 1 order by score desc, id), (select min(id) from board)",
+    "select id from topic where views % 30 = 1 union all select id from label where topic % 30 = 1 order by 1 limit 9",
     # Compounds
     "select score from topic where id < 40 except select seen from board",
     "select seen from board except select score from topic",
@@ -180,6 +194,21 @@ PAGES = [
     "select id, sum(views) over (order by created) from topic order by created {}, id",
     "select id, sum(views) over (order by created desc, id) from topic order by created {}, id",
     "select id, lead(id, 70) over (order by id) from topic order by id {}",
+    "select id, lag(id, 70, 0) over (order by id), lead(id) over (order by id desc) from topic order by id {}",
+    "select id, lead(id, -70) over (order by id), lag(id, views) over (order by id) from topic order by id {}",
+    "select id, lead(id, 9) over (order by score, id desc) from topic where views % 2 order by score {}, id",
+    "select id, lag(id) over (partition by author order by id) from topic order by id {}",
+    "select id, lead(id, 9) over (order by created, id) n from topic order by created {}, n, id",
+    "select distinct created, lead(created, 20) over (order by created) from topic order by 1 {}, 2",
+    "select id, sum(views) over (order by id rows 2 preceding) from topic order by id {}",
+    *(
+        f"select {key}, count(*) from topic {join} group by {key} having {test} order by {order} {{}}, 1"
+        for key, join, order in (
+            ("created", "", "created"),
+            ("topic.id", "left join label on topic = topic.id", "score"),
+        )
+        for test in ("count(*) > 1", "count(*) > 3 and created > 40", "sum(views % 2) > 1 or created < 3")
+    ),
     "select id, count(*) over (order by id rows between current row and 99 following) from topic order by id {}",
     "select id, count(*) over (partition by author) from topic order by id {}",
     "select * from (select t.id from board b left join topic t on t.id = b.seen * 2) where 1 % 2 order by id {}",
@@ -220,6 +249,9 @@ def test_a_cached_plan_takes_other_constants(forum):
         "select id from topic where (board, score) in (values (0, ?1), (?1, 0))",
         "select id from topic where (board, score) in ((0, ?1), (?1, 0)) and views % 2",
         "select ?1 intersect select id from topic",
+        "select id from topic where score = coalesce(?1, score)",
+        "select * from (select id from topic where views % 10 = ?1 order by id desc limit 3), (select 1)",
+        "select created from topic group by created having count(*) >= ?1 order by 1 limit 4",
         "select id from topic where score > ?1 or (score = 3 and id < 300)",
         "select id from topic where created > (select max(created) from topic where score = ?1) - ?1",
         "select id from topic where id in (select ?1 union select id from board where kind = ?1)",

@@ -58,6 +58,13 @@ STATEMENTS = {
     "page of distinct values": "select distinct created from topic order by 1 {direction} limit {limit}",
     "page of groups": "select created, count(*) from topic group by created order by 1 {direction} limit {limit}",
     "page of groups' sums": "select id, sum(views) from topic where {topics} group by id order by 1 limit {limit}",
+    "page under having": "select created, count(*) from topic group by created having sum(views) > 40 "
+    "order by 1 {direction} limit {limit}",
+    "page with neighbours": "select id, lag(views) over (order by id), lead(views, 2) over (order by id) from topic "
+    "order by id {direction} limit {limit}",
+    "cte page with a function's test": "with p as (select id, board from topic where views % 3 = 0 {page}) "
+    "select p.id, kind from p join board on board.id = p.board",
+    "optional filter": "select id from topic where author = coalesce({author}, author) and views % 2",
     "cross join": "select count(*) from (select 1 from topic, board, label limit {limit})",
     # Compounds
     "union all": "select id, created from topic where {topics} union all select id, kind from board {page}",
@@ -113,6 +120,8 @@ STATEMENTS = {
     "where tag = 't10' and views % 2 = 0",
     "page of a left join that is inner": "select topic.id from board left join topic on board = board.id "
     "where views % 2 = 0 order by topic.id {direction} limit {limit}",
+    "join from the smaller filter": "select topic.id, -views from topic join label on label.topic = topic.id "
+    "where state = 'open' and label.id between {low} and {low} + 9",
     "right join": "select topic.id, tag from label right join topic on label.topic = topic.id where {few}",
     "self join": "select topic.id, e.id from topic join topic e on e.created = topic.created where topic.id = {high}",
     "join on a sum": "select topic.id, e.views from topic join topic e on e.id = topic.id + 1 where {few}",

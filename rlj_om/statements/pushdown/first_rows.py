@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rlj_om.errors import QueryError
 from rlj_om.statements.inference import is_constant
-from rlj_om.statements.pushdown import origins, paging
+from rlj_om.statements.pushdown import origins, paging, windows
 from rlj_om.statements.pushdown.filters import Pushdown, equalities, exact_filter, source_conditions
 from rlj_om.statements.pushdown.paging import WantedRows
 from rlj_om.statements.pushdown.split import FirstRows, RedisRead, unrelated_sources
@@ -19,13 +19,16 @@ from rlj_om.statements.pushdown.translate import QueryTranslator, comparable, re
 from rlj_om.statements.queries import SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
+from rlj_om.statements.syntax.nodes import (
+    Expression,
+    FromSource,
+    OrderingTerm,
+    ResultColumn,
+    Select,
+    SelectCore,
+    SourceColumn,
+)
 from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, same_expression, walk
-
-_MOST_RESULTS_FROM_A_TRIAL = 1000
-_SPARE_ROWS_IN_A_TRIAL = 10
-_LONGEST_TRIAL = 64  # times the first
-_LOOKING_AHEAD = ("lead", "lag", "ntile", "percent_rank", "cume_dist")  # whatever their frame; `lag` if it is negative
 
 
 class Trial(NamedTuple):
@@ -34,18 +37,20 @@ class Trial(NamedTuple):
     source: FromSource
     first_rows: FirstRows
     limit: int
-    most_rows: int  # of any later trial
+    first_batch: int  # the rows of the first trial
     empty_answer: tuple[Any] | None = None  # what a lone `min`, `max` or EXISTS gives until a row counts
+    markers: int = 0  # results after the statement's own, which are NULL in a row that needs later ones
 
     def count_results(self, rows: list[Any]) -> int:
         """Return how many of the statement's results go towards the limit."""
+        if self.markers:
+            return sum(None not in row[-self.markers :] for row in rows)
         return len(rows) - rows.count(self.empty_answer)
 
     def following(self, results: int) -> "Trial | None":
         """Return the trial that should fill the limit, now that this one has given so few results. None if too long."""
-        growth = min(max(2, 1.5 * self.limit / results), 8) if results else 8
-        rows = int(growth * self.first_rows.most)
-        return self._replace(first_rows=self.first_rows._replace(most=rows)) if rows <= self.most_rows else None
+        rows = paging.next_batch(self.first_batch, self.first_rows.most, results / self.limit)
+        return self._replace(first_rows=self.first_rows._replace(most=rows)) if rows else None
 
     def applied_to(self, pushdown: Pushdown) -> Pushdown:
         """Return a statement's reads, with the trial's kept to its first rows."""
@@ -210,13 +215,18 @@ def first_trial(select: Select, pushdown: Pushdown) -> Trial | None:
     """Return a start of one table that answers the statement if it gives a full page, if there is such a table.
 
     It serves a limit where the rows that are needed are not known: beside a condition that only SQLite can test, a
-    subquery, a grouping or an EXCEPT. A lone `min`, `max` or EXISTS is a page of one.
+    subquery, a grouping or an EXCEPT. A lone `min`, `max` or EXISTS is a page of one. The trial's markers are added to
+    the statement's results, in place.
     """
     with suppress(QueryError):
         limit, offset = paging.limit_and_offset(select.limit, select.offset)
-        require(limit > 0 and limit + offset <= _MOST_RESULTS_FROM_A_TRIAL)
+        require(limit > 0 and limit + offset <= paging.MOST_RESULTS_FROM_BATCHES)
         require(select.cores[0].sources and set(select.operators) <= {"EXCEPT", "INTERSECT"})
-        return _trial_of((_sorted_start if select.order else _any_start)(select, pushdown), limit, offset)
+        trial = _trial_of((_sorted_start if select.order else _any_start)(select, pushdown), limit, offset)
+        markers = windows.markers(select, select.order[:1])
+        select.cores[0].results += [ResultColumn(node, "") for node in markers]
+        select.types = [*select.types, *(node.type for node in markers)]
+        return trial._replace(markers=len(markers))
     with suppress(QueryError):
         return _trial_of(_start_at_extreme(select, pushdown), limit=1, offset=0)._replace(empty_answer=(None,))
     with suppress(QueryError):
@@ -232,8 +242,8 @@ def _trial_of(start: _Start, limit: int, offset: int) -> Trial:
     read, order, tie_columns = start
     require(not (read.recursion or read.first_rows))
     read.has_own_table = True
-    most = 2 * (limit + offset) + _SPARE_ROWS_IN_A_TRIAL
-    return Trial(read.source, FirstRows(most, order, tie_columns=tie_columns), limit, most * _LONGEST_TRIAL)
+    most = paging.first_batch(limit + offset)
+    return Trial(read.source, FirstRows(most, order, tie_columns=tie_columns), limit, most)
 
 
 def _start_at_extreme(select: Select, pushdown: Pushdown) -> _Start:
@@ -245,7 +255,7 @@ def _start_at_extreme(select: Select, pushdown: Pushdown) -> _Start:
     assert isinstance(call, nodes.FunctionCall)
     require(call.name in ("min", "max") and call.type.kind != "float")  # SQLite takes NaN as NULL
     column = column_of(call.arguments[0])
-    require(column and column.table_column and column.table_column.indexed)
+    require(paging.is_in_index_order(core, column))
     assert column
     require(origins.is_never_padded(column.source, core))
     read = pushdown.reads[column.source]
@@ -282,7 +292,7 @@ def _sorted_start(select: Select, pushdown: Pushdown) -> _Start:
         if not column or (columns and column.source is not columns[0].source):
             break
         columns.append(column)
-    require(columns and columns[0].table_column and columns[0].table_column.indexed)
+    require(columns and paging.is_in_index_order(core, columns[0]))
     read = pushdown.reads[columns[0].source]
     is_row_for_row = paging.has_a_result_for_each_row(core, select.order) and not select.operators
     if is_row_for_row and len(columns) == len(select.order) and read.source in core.sources:
@@ -302,18 +312,11 @@ def _has_one_value_for(group_key: Expression, node: Expression) -> bool:
 def _divides_the_results(select: Select, position: int) -> bool:
     """Say whether the results up to any value of one sort key come from just the rows up to that value."""
     core, term = select.cores[0], select.order[position]
-    if term.node.type.key or term.node.type.kind == "float":  # values that sort alike may be unequal in Python
+    if term.node.type.collation or term.node.type.kind == "float":  # Redis and SQLite may disagree on which values tie
         return False
     if core.grouped and not any(_has_one_value_for(key, term.node) for key in core.group):
         return False
     places = [n for n, result in enumerate(core.results) if result.node is term.node]
     if (core.distinct or select.operators) and not (places and term.node.type is select.types[places[0]]):
         return False
-    calls = [item for item in walk([core.results, select.order]) if isinstance(item, nodes.FunctionCall)]
-    return all(
-        call.name not in _LOOKING_AHEAD
-        and not call.window.frame
-        and same_expression(call.window.order[: position + 1], select.order[: position + 1])
-        for call in calls
-        if call.window
-    )
+    return windows.are_settled_by_first_rows(select, select.order[: position + 1])

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from operator import ge, gt, itemgetter, le, lt
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
+from rlj_om.statements.pushdown import paging
 from rlj_om.statements.pushdown.computed import ComputedFilter
 from rlj_om.statements.pushdown.filters import OPEN_RANGE, KeyLink, Pushdown
 from rlj_om.statements.pushdown.recursion import FirstValues
@@ -21,12 +23,13 @@ from rlj_om.statements.sqlite.render import RenderedSql, Renderer
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import FromSource, SourceColumn
 from rlj_om.statements.tables import TableColumn
-from rlj_om.statements.types import convert_column
+from rlj_om.statements.types import SqlType, convert_column
 from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 
 MAX_LINK_KEYS = 200_000  # that are held for one link; a table with more narrows no other
 _MAX_LOOKUP_SELECTIVITY = 0.5  # the largest share of a table that is better looked up than scanned
 _WAITING_PENALTY = 10  # how much more another read may cost, and go before one that might yet be narrowed
+_ROWS_WORTH_MEASURING = 50  # a read that is thought to be smaller costs about what the round trip to measure it would
 _BOUNDS = {"<": lt, "<=": le, ">": gt, ">=": ge}
 
 _KeysByField = list[tuple[TableColumn, str, Collection[Any]]]  # key filters, each as a field, an operator and its keys
@@ -67,6 +70,7 @@ class TableLoader:
         self.database = database
         self.names = table_names(pushdown)
         self.sizes: dict[Any, float] = {}
+        self._measured_rows: dict[FromSource, float] = {}  # that the indexes name for the reads' own conditions
         self.cut_short: set[FromSource] = set()  # the reads that may have more rows than their first
         self._waiting = list(self.reads.values())
         self._keys: dict[SourceColumn, set[Any]] = {}
@@ -92,6 +96,7 @@ class TableLoader:
         """Run every read, each time choosing the cheapest of those that are left."""
         if self.links or self._pending_filters:  # with none, the order of the reads does not matter
             self.sizes = yield from queries.sizes((model for read in self._waiting for model in read.models), snapshot)
+            yield from self._measure_filtered_reads(snapshot)
         while self._waiting:
             waiting = {read.source for read in self._waiting}
             yield from self._compute_filters(waiting)
@@ -99,6 +104,15 @@ class TableLoader:
             read = min(ready or self._waiting, key=self._cost)
             self._waiting.remove(read)
             yield from self._load(read, snapshot)
+
+    def _measure_filtered_reads(self, snapshot: queries.OptionalSnapshot) -> Op[None]:
+        """Ask how many rows each filtered table has, if there are several to start from. A guess is often far out."""
+        reads = [read for read in self._waiting if read.selectivity < 1 and read.source.table and not read.recursion]
+        if len(reads) > 1 and min(map(self._estimated_rows, reads)) >= _ROWS_WORTH_MEASURING:
+            sizes = yield from queries.rows_at_start([r.query.select(*r.fields.values()) for r in reads], snapshot)
+            self._measured_rows = {
+                read.source: rows for read, rows in zip(reads, sizes, strict=True) if rows is not None
+            }
 
     def _prerequisites(self, read: RedisRead) -> Iterator[FromSource]:
         """Yield the reads that have to come before this one: for a recursion's first rows, or for one value."""
@@ -168,8 +182,9 @@ class TableLoader:
         """Guess how many rows a read would fetch if it ran now."""
         if read.recursion:
             return 0
-        selectivity = min([read.selectivity, *(item.selectivity for item in self._key_filters(read) if item.indexed)])
-        rows = self.sizes.get(read.models[0], 0) * selectivity
+        size = self.sizes.get(read.models[0], 0)
+        by_keys = [size * item.selectivity for item in self._key_filters(read) if item.indexed]
+        rows = min([self._measured_rows.get(read.source, size * read.selectivity), *by_keys])
         most = read.first_rows.most if read.first_rows and not read.first_rows.group else read.most_rows
         return min(rows, most or rows)
 
@@ -227,7 +242,9 @@ class TableLoader:
             yield YIELD_TO_LOOP
 
         start = self._known_values(read.recursion.first_values[read.recursion.leads_to]) if read.recursion else None
-        if start is None:
+        if read.rows_to_pass:
+            yield from self._fetch_in_batches(read, key_filters, take_page, snapshot)
+        elif start is None:
             if (yield from _fetch(read, key_filters, take_page, snapshot)):
                 self.cut_short.add(read.source)
         else:
@@ -247,6 +264,31 @@ class TableLoader:
                 self._keys[column] = (collected | more) - {None}
         if must_insert and not read.filtered:
             self._loaded_under_filters[name].append(allowed)
+
+    def _fetch_in_batches(
+        self, read: RedisRead, key_filters: list[_KeyFilter], sink: queries.Sink, snapshot: queries.OptionalSnapshot
+    ) -> Op[None]:
+        """Fill a read's own table with ever more of its first rows, until enough pass SQLite's conditions."""
+        assert read.first_rows and read.rows_to_pass
+        first_batch, batch = read.first_rows.most, read
+        while (yield from _fetch(batch, key_filters, sink, snapshot)) and batch.first_rows:
+            passing = Compute(partial(self._count_passing, read))
+            yield passing
+            if passing.result >= read.rows_to_pass:
+                return
+            self.database.execute(f"DELETE FROM {self.names[read.source]}")
+            rows = paging.next_batch(first_batch, batch.first_rows.most, passing.result / read.rows_to_pass)
+            batch = replace(read, first_rows=read.first_rows._replace(most=rows) if rows else None)
+
+    def _count_passing(self, read: RedisRead) -> int:
+        """Return how many of a read's loaded rows pass the conditions that only SQLite can test, or 0 on an error."""
+        self.database.start_watchdog()
+        renderer = Renderer(self.names)
+        text = renderer.count(read.source, nodes.Conjunction(read.sqlite_conditions))
+        try:
+            return int(self.database.all(*renderer.with_parameters(text))[0][0])
+        except QueryError:  # the statement may never test the row that failed
+            return 0
 
     def _wanted_keys(self, read: RedisRead) -> list[SourceColumn]:
         """Return the columns of a read whose values can narrow a read that is still to come."""
@@ -379,7 +421,7 @@ def _fetch_first_rows(
     read: RedisRead, query: Any, first: FirstRows, sink: queries.Sink, snapshot: queries.OptionalSnapshot
 ) -> Op[bool]:
     """Hand `sink` a query's first rows, less any that tie with rows beyond. Return whether it may have more."""
-    places = [list(read.fields).index(column) for column in first.tie_columns]
+    keys = [(list(read.fields).index(column), _sort_key_of(column.type)) for column in first.tie_columns]
     count, last_ties = 0, list[Any]()
 
     def take_page(page: list[Any]) -> Op[None]:
@@ -388,7 +430,7 @@ def _fetch_first_rows(
         count += len(page)
         rows = last_ties + page
         end = len(rows)
-        while places and end and all(rows[end - 1][place] == rows[-1][place] for place in places):
+        while keys and end and all(key(rows[end - 1][place]) == key(rows[-1][place]) for place, key in keys):
             end -= 1
         last_ties = rows[end:]
         return sink(rows[:end])
@@ -398,6 +440,12 @@ def _fetch_first_rows(
     if count < first.most:
         yield from sink(last_ties)
     return count == first.most
+
+
+def _sort_key_of(sql_type: SqlType) -> Callable[[Any], Any]:
+    """Return a function of a field's values whose results are equal where SQLite sorts those alike."""
+    key = sql_type.key
+    return lambda value: key(sql_type.to_sqlite(value)) if key and value is not None else value
 
 
 def load(

@@ -10,8 +10,13 @@ from rlj_om.statements.pushdown.origins import only_reader_of
 from rlj_om.statements.pushdown.translate import require
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Expression, OrderingTerm, Select, SelectCore
-from rlj_om.statements.syntax.tree import column_of, flatten_joins, walk
+from rlj_om.statements.syntax.nodes import Expression, OrderingTerm, Select, SelectCore, SourceColumn
+from rlj_om.statements.syntax.tree import column_of, conjuncts, flatten_joins, walk
+
+# Where it is not known how many rows will fill a limit, they are read in growing batches, each from the start.
+MOST_RESULTS_FROM_BATCHES = 1000
+_SPARE_ROWS_IN_A_BATCH = 10
+_LONGEST_BATCH = 64  # times the first
 
 
 class WantedRows(NamedTuple):
@@ -27,6 +32,31 @@ def limit_and_offset(limit: Expression | None, offset: Expression | None) -> tup
     count, skipped = evaluate(limit) if limit else -1, evaluate(offset) if offset else 0
     require(type(count) is type(skipped) is int)
     return count, max(skipped, 0)
+
+
+def first_batch(wanted: int) -> int:
+    """Return how many rows to read first for this many results, where some rows give none."""
+    return 2 * wanted + _SPARE_ROWS_IN_A_BATCH
+
+
+def next_batch(first: int, last: int, share_found: float) -> int | None:
+    """Return the size of the batch after one that gave only a share of the results. None means all the rows."""
+    rows = int(last * (min(max(2, 1.5 / share_found), 8) if share_found else 8))
+    return rows if rows <= first * _LONGEST_BATCH else None
+
+
+def is_in_index_order(core: SelectCore, column: SourceColumn | None) -> bool:
+    """Say whether an index has a core's rows in the order of a column, perhaps after fields that WHERE holds fixed."""
+    if not (column and column.table_column):
+        return False
+    fixed = []
+    for node in conjuncts(core.where):
+        match node:
+            case nodes.ComparisonOperation("=") | nodes.IsOperation() | nodes.Membership():
+                varying = [column_of(operand) for operand in node.operands if not is_constant(operand)]
+                if len(varying) == 1 and varying[0] and varying[0].source is column.source:
+                    fixed.append(varying[0].table_column)
+    return column.table_column.is_indexed_after({own.path for own in fixed if own})
 
 
 def has_window(tree: Any) -> bool:

@@ -12,7 +12,7 @@ from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.inference import constant, has_affinity, is_field, is_volatile
-from rlj_om.statements.pushdown.paging import WantedRows, has_window, limit_and_offset
+from rlj_om.statements.pushdown.paging import WantedRows, has_window, is_in_index_order, limit_and_offset
 from rlj_om.statements.pushdown.recursion import Recursion
 from rlj_om.statements.pushdown.translate import QueryTranslator, require
 from rlj_om.statements.syntax import nodes
@@ -58,6 +58,9 @@ class RedisRead:
     selectivity: float = 1.0  # a guess at how much of its table it has to fetch
     recursion: Recursion | None = None  # where it is the table that a recursive step joins
     first_rows: FirstRows | None = None
+    # If given, longer batches follow `first_rows` until this many rows pass `sqlite_conditions`.
+    rows_to_pass: int | None = None
+    is_page_of_groups: bool = False  # the query can stop after its first groups, and has left HAVING to SQLite
     most_rows: int | None = None  # where the query has a limit, or only aggregates
     # For the results of subqueries or aggregates. `query` selects those, since their constants may vary between calls.
     subquery_columns: Sequence[SourceColumn] = ()
@@ -84,6 +87,7 @@ def as_single_query(select: Select) -> Any:
     [core, *others], translator = select.cores, QueryTranslator()
     with suppress(QueryError):
         require(not (others or _is_faster_in_sqlite(core, bool(select.limit), select.order)))
+        require(not (select.limit and _is_page_under_having(core, select.order)))
         query = _grouped(translator.rows(core), core, translator)
         translate_result = translator.key if core.distinct else translator.term if core.grouped else translator.result
         query = query.select(*[translate_result(result.node) for result in core.results])
@@ -186,6 +190,18 @@ def _joins_on_either(node: Expression) -> bool:
     return bool(arms) and joins == arms and bool(set.intersection(*(set(columns_in(arm)) for arm in arms)))
 
 
+def _is_page_under_having(core: SelectCore, order: list[OrderingTerm]) -> bool:
+    """Say whether a core's groups come in the order of an index, and HAVING drops some.
+
+    The planner would make every group. Without HAVING it can stop, so SQLite tests the groups a batch at a time.
+    """
+    columns, keys = [column_of(term.node) for term in order], list(map(column_of, core.group))
+    if not (core.having and columns and all(columns)) or core.distinct or has_subquery(core.having):
+        return False
+    is_of_a_grouped_row = any(key and key.is_rowid and columns[0] in key.source.columns for key in keys)
+    return (columns[0] in keys or is_of_a_grouped_row) and is_in_index_order(core, columns[0])
+
+
 def _grouped(query: Any, core: SelectCore, translator: QueryTranslator) -> Any:
     """Add a core's GROUP BY to a query."""
     require(core.aggregates or core.group or not core.having)
@@ -201,9 +217,11 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
     require(not _is_faster_in_sqlite(core, bool(wanted), wanted.order if wanted else order))
     translator = QueryTranslator()
     query = _grouped(translator.rows(core), core, translator)
+    is_page_of_groups = bool(wanted and _is_page_under_having(core, wanted.order))
     having_for_sqlite = []
     for node in conjuncts(core.having):
         try:
+            require(not is_page_of_groups)
             query = query.having(translator.condition(node))
         except QueryError:
             having_for_sqlite.append(node)
@@ -219,6 +237,7 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
     models = models_in([core.sources, core.where, core.having])
     source = FromSource(alias=core.sources[0].alias)
     read = RedisRead(source, query, models, {}, filtered=bool(core.where or core.having or limited))
+    read.is_page_of_groups = is_page_of_groups
     if core.grouped and not core.group:
         read.most_rows = 1
     elif limited and wanted:

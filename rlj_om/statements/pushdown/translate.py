@@ -342,6 +342,7 @@ class QueryTranslator:
 
     def _compare(self, operator: str, left: Expression, right: Expression) -> Condition:
         """Translate a comparison, with any constant moved to its right side."""
+        left, right = _first_given(left), _first_given(right)
         if is_constant(left):
             operator, left, right = SWAPPED_OPERATORS.get(operator, operator), right, left
         term = self.key(left)
@@ -380,6 +381,14 @@ class QueryTranslator:
         number = evaluate(nodes.Cast(node, "NUMERIC"))  # Python might round it differently
         require(math.isfinite(number))
         return number
+
+
+def _first_given(node: Expression) -> Expression:
+    """Return the parameter in `coalesce(?, column)`, the usual optional filter, unless it is NULL. Or else the node."""
+    match node:
+        case nodes.FunctionCall("coalesce" | "ifnull", [nodes.BoundValue() as given, nodes.ColumnReference()]):
+            return given if given.type is node.type else node
+    return node
 
 
 def _false_unless_null(term: Expr) -> Condition:

@@ -117,6 +117,10 @@ class Renderer:
         rows = f"FROM {self._source(source)} WHERE {self.native_value(where)}"
         return f"SELECT DISTINCT {name} COLLATE BINARY {rows} LIMIT {limit}"
 
+    def count(self, source: FromSource, where: Expression) -> str:
+        """Return a SELECT of the number of a source's rows that meet a condition."""
+        return f"SELECT count(*) FROM {self._source(source)} WHERE {self.native_value(where)}"
+
     def _core(self, core: SelectCore, result_types: list[SqlType], compares_results: bool) -> str:
         """Return the text of one SELECT or VALUES. Results that will be compared get their types' collations."""
 
