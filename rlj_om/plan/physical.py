@@ -20,13 +20,14 @@ from rlj_om.expr.nodes import Exists, Predicate, Subquery, ValueSet, has_subquer
 from rlj_om.plan import access, logical, ordering, output, rules, steps
 from rlj_om.plan.logical import JoinedTable, Operator
 from rlj_om.plan.pipeline import TableStepBuilder, lookup_rank
-from rlj_om.plan.seeks import WantedMatches, join_comparisons
+from rlj_om.plan.seeks import WantedMatches, best_seek, join_comparisons
 from rlj_om.plan.steps import IncludeStep, JoinStep, ReadStep
 from rlj_om.plan.summaries import Weights
 from rlj_om.schema.tables.table import Column, Source
 
 # The costs of joins that no equality serves. They go on from the ranks of access paths.
 _INEQUALITY_JOIN, _LEFT_JOIN, _CROSS_JOIN, _LEFT_JOIN_NOT_READY = range(access.ALL + 1, access.ALL + 5)
+_FIRST_PROBED = 4  # of a row's matches, that an exists() of several steps tries at first
 
 
 def rewritten_join_graph(tree: Operator) -> logical.JoinGraph:
@@ -238,8 +239,24 @@ class PlanBuilder(TableStepBuilder):
                 for prefetch in fetch.prefetches:
                     if prefetch.join is join:
                         prefetch.part["one"] = join.needs_only_one_match
+        elif isinstance(join, JoinStep) and self.root_rank not in (access.RANGE, access.ALL):
+            self._add_probe(join, graph.conditions)
         description = f"Find whether each row has a {wording.tables(subquery.spec)}"
         return steps.SemiJoinStep(steps=inner.steps, subquery=subquery, description=description)
+
+    def _add_probe(self, join: JoinStep, conditions: Sequence[Predicate]) -> None:
+        """Let the first of several steps in an exists() stop reading a row's matches once one has passed the rest."""
+        if join.method != "equal" or join.is_to_one or join.summary or join.outer:
+            return
+        links = join_comparisons(join.source, conditions)
+        on = [link.condition for link in links if self._can_evaluate(link.other) and not has_subquery(link.other)]
+        scan = logical.Scan(join.source, tuple(join.conditions))
+        seek = best_seek(join.store, scan, on, [WantedMatches((), _FIRST_PROBED)], self.code())
+        if seek and seek.first and any(link.op == "==" for link in seek.comparisons):
+            join.probe = seek
+            # The script still fetches a few matches with the outer rows, which is often all of them.
+            for fetch in self.fetches.values():
+                fetch.prefetches[:] = [p._replace(eager=False) if p.join is join else p for p in fetch.prefetches]
 
     def _subselect(self, query: Subquery) -> steps.SubqueryStep:
         """Build the step that works out a correlated subquery for each row."""

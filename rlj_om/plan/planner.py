@@ -34,7 +34,7 @@ from rlj_om.expr.nodes import (
     sources_in,
     walk,
 )
-from rlj_om.plan import access, logical, ordering, rules
+from rlj_om.plan import access, logical, ordering, rewritings, rules
 from rlj_om.plan.access import AccessPath
 from rlj_om.plan.counting import index_counter
 from rlj_om.plan.logical import JoinGraph, Scan
@@ -43,12 +43,14 @@ from rlj_om.plan.pipeline import Parsers, lookup_rank
 from rlj_om.plan.plans import (
     EqualityPlan,
     IndexCountPlan,
+    ListingFallbackPlan,
     OrderedScanPlan,
     PagedPlan,
     ParentAndChildrenPlan,
     PhysicalPlan,
     QueryPlan,
     RowByRowRival,
+    SegmentsFallbackPlan,
     SinglePagePlan,
     SubqueriesFirstPlan,
     VectorSearchPlan,
@@ -83,11 +85,12 @@ class StartingPoint(NamedTuple):
 
 def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
     """Return the plan for a resolved query. With `bare`, each result is the one selected item, not a tuple."""
+    written, spec = spec, rewritings.with_absent_children(spec)
     tree = rules.rewrite(logical.build(spec))
     slots = shards_by_slot(stores[item.table] for item in walk(tree) if isinstance(item, Source))
     uncorrelated = list(dict.fromkeys(filter(_is_uncorrelated, walk(tree, _is_uncorrelated))))
     if uncorrelated:
-        return SubqueriesFirstPlan(slots, uncorrelated, _row_by_row_rival(spec, uncorrelated, stores, bare))
+        return SubqueriesFirstPlan(slots, uncorrelated, _row_by_row_rival(written, uncorrelated, stores, bare))
     graph, parsers = logical.join_graph(tree), _parsers(spec, stores)
     starts = [_vector_start(graph.nearest[0], graph, stores)] if graph.nearest else _starting_points(graph, stores)
     candidates: list[PhysicalPlan] = []
@@ -102,14 +105,43 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
         return with_children
     if only_scan and (_only_sort_and_project(general.candidates[0].steps) or _groups_one_lookup(general)):
         return _as_single_page(general, only_scan) or general
-    return general
+    has_small_start = starts[0].access.rank <= access.FEW and not starts[0].exit
+    if has_small_start or not _can_be_measured(spec, stores):
+        return general
+    return _with_listing(general, written, stores) or _with_segments(general, written, stores) or general
+
+
+def _can_be_measured(spec: Spec, stores: Stores) -> bool:
+    """Tell whether the sizes of the server's indexes say what a query costs."""
+    return not (spec.nearest or any(table.cache for table in stores) or full_text.searches_in(walk(spec)))
+
+
+def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFallbackPlan | None:
+    """Return the plan with a fallback for an OR across tables or a `not exists`, if indexes start each listing."""
+    unions = list(rewritings.with_listed_branches(spec, stores))
+    for listed, subqueries in unions or rewritings.with_listed_exclusions(spec):
+        plans = [plan_query(subquery.spec, stores, bare=True) for subquery in subqueries]
+        listing = [plan.candidates for plan in plans if isinstance(plan, PagedPlan)]
+        if len(listing) < len(plans) or any(first.root.access.rank > access.RANGE for first, *_ in listing):
+            continue
+        # A `not exists` does well enough as it is, so its listing must be sure to be as short as it is measured to be.
+        if unions or all(step.is_to_one for step in listing[0][0].steps if isinstance(step, JoinStep)):
+            return ListingFallbackPlan(general.slots, general.candidates, listed, subqueries, listing)
+    return None
+
+
+def _with_segments(general: PagedPlan, spec: Spec, stores: Stores) -> SegmentsFallbackPlan | None:
+    """Return the plan with a fallback for a page that is sorted by a left-joined column, if an index has that order."""
+    segments = rewritings.split_at_padding(spec)
+    if segments and _ordered_starts(rewritten_join_graph(logical.build(segments.with_value)), stores):
+        return SegmentsFallbackPlan(general.slots, general.candidates, segments.in_order())
+    return None
 
 
 def _row_by_row_rival(spec: Spec, subqueries: list[Subquery], stores: Stores, bare: bool) -> RowByRowRival | None:
     """Return the query with exists() for its uncorrelated subqueries, if that is worth a round trip to measure."""
     tested = rules.without_value_sets(spec)
-    cannot_be_measured = spec.nearest or any(table.cache for table in stores) or full_text.searches_in(walk(spec))
-    if tested == spec or cannot_be_measured or any(map(_is_uncorrelated, walk(tested))):
+    if tested == spec or not _can_be_measured(spec, stores) or any(map(_is_uncorrelated, walk(tested))):
         return None
     plans = [plan_query(each, stores, bare) for each in (tested, *(subquery.spec for subquery in subqueries))]
     own, *listing = [plan.candidates for plan in plans if isinstance(plan, PagedPlan)]

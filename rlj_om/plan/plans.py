@@ -86,6 +86,27 @@ class PagedPlan(QueryPlan):
 
 
 @dataclass(frozen=True)
+class RewritablePlan(PagedPlan):
+    """A plan that gives way to another form of its query, unless one of its candidates proves cheap."""
+
+
+@dataclass(frozen=True)
+class ListingFallbackPlan(RewritablePlan):
+    """A plan for an OR across tables, or a `not exists`. The other form first lists the keys that those lead to."""
+
+    spec: nodes.Spec
+    subqueries: Sequence[nodes.Subquery]  # of that form, which are run first
+    subquery_candidates: list[list[PhysicalPlan]]
+
+
+@dataclass(frozen=True)
+class SegmentsFallbackPlan(RewritablePlan):
+    """A plan for a page that is sorted by a left-joined column. The other form asks for its NULLs separately."""
+
+    segments: Sequence[nodes.Spec]  # queries whose results follow each other
+
+
+@dataclass(frozen=True)
 class IndexCountPlan(PagedPlan):
     """A count that an index gives without reading rows, if the index is known to be exact."""
 

@@ -49,7 +49,7 @@ def _if_testable(source: Source, condition: Predicate) -> Predicate | None:
     return condition if condition in (nodes.FALSE, nodes.UNKNOWN) else _if_local(source, condition)
 
 
-def _is_same_condition(a: Predicate, b: Predicate) -> bool:
+def is_same_condition(a: Predicate, b: Predicate) -> bool:
     """Tell whether two conditions are equal, or are one comparison written both ways round."""
     return a == b or (isinstance(a, Compare) and Compare(SWAPPED_OPERATORS[a.op], a.right, a.left) == b)
 
@@ -58,11 +58,10 @@ def factor_or(tree: Operator) -> Operator:
     """Rewrite `(k and a) or (k and b)` as `k and (a or b)`, so that a join can see its key."""
 
     def factored(condition: Predicate, _: Conditions) -> list[Predicate]:
-        if not (isinstance(condition, Or) and (common := common_conjuncts(condition, _is_same_condition))):
+        if not (isinstance(condition, Or) and (common := common_conjuncts(condition, is_same_condition))):
             return [condition]
         rests = [
-            [t for t in conjuncts([arm]) if not any(_is_same_condition(t, c) for c in common)]
-            for arm in condition.parts
+            [t for t in conjuncts([arm]) if not any(is_same_condition(t, c) for c in common)] for arm in condition.parts
         ]
         return [*common, combine(Or, [combine(And, rest) for rest in rests])] if all(rests) else common
 

@@ -85,6 +85,8 @@ class JoinStep(ReadStep):
     make_match_filter: Bind | None  # the candidates for a left row that meet the remaining conditions
     converts_left_keys: bool  # the left keys are numbers of another kind
     seek: Seek | None = None  # it finds them in a sorted index, with bounds from each left row
+    # For the first of several steps in an exists(): a seek that takes a few matches at a time, until one gets through.
+    probe: Seek | None = None
     sort_values: Bind | None = None  # from its table's rows to their values in the order of that index
     loaded_order: Sorter | None = None  # of the rows that it loads, if only those that can be on the page are wanted
     is_to_one: bool = False  # a left row has at most one match

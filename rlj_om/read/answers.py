@@ -26,10 +26,13 @@ from rlj_om.plan.access import FIRST_RADIUS
 from rlj_om.plan.planner import plan_query, shards_by_slot
 from rlj_om.plan.plans import (
     IndexCountPlan,
+    ListingFallbackPlan,
     PagedPlan,
     PhysicalPlan,
     QueryPlan,
+    RewritablePlan,
     RowByRowRival,
+    SegmentsFallbackPlan,
     SinglePagePlan,
     SubqueriesFirstPlan,
     VectorSearchPlan,
@@ -39,7 +42,7 @@ from rlj_om.plan.steps import ReadStep
 from rlj_om.plan.subqueries import substituted
 from rlj_om.read import fixpoint, one_trip, summaries, vectors
 from rlj_om.read.allowance import Allowance, PlanTooCostly
-from rlj_om.read.choosing import Contest, Start, adjust_to_progress, first_lookups, is_cheaper_row_by_row
+from rlj_om.read.choosing import Ceiling, Contest, Start, adjust_to_progress, first_lookups, is_cheaper_row_by_row
 from rlj_om.read.execution import NO_CUTOFF, Execution
 from rlj_om.read.executor import Executor
 from rlj_om.read.frontier import Frontier
@@ -71,6 +74,9 @@ class BoundQuery(NamedTuple):
     snapshot: Snapshot | None = None  # an instant that it shares with other queries; see `at_one_instant`
     most_held: int | None = None  # rows in any one sort, grouping or join; more raise TooManyRows
     frontier: Frontier | None = None  # if it reads a level of a fixpoint; one of `params` is then its `values`
+
+
+_SubqueryObserver = Callable[[Subquery, BoundQuery], Op[None]]
 
 
 class ResultCollector:
@@ -145,8 +151,46 @@ def _prefers_rival(catalog: Catalog, bound_query: BoundQuery, rival: RowByRowRiv
     return is_cheaper_row_by_row(rival, Executor(lookups, bound_query.params, bound_query.offset, limit))
 
 
+def with_results_of(
+    catalog: Catalog,
+    bound_query: BoundQuery,
+    subqueries: Sequence[Subquery],
+    snapshot: Snapshot,
+    before_each: _SubqueryObserver | None = None,
+) -> Op[BoundQuery]:
+    """Run some of the query's uncorrelated subqueries, and return the query with their results in their places."""
+    results, params = {}, list(bound_query.params)
+    for subquery in subqueries:
+        is_exists = isinstance(subquery, Exists)
+        spec = subquery.spec._replace(wants_only_count=True) if is_exists else subquery.spec
+        limit = 1 if is_exists and subquery.limit is None else subquery.limit
+        inner = BoundQuery(
+            spec,
+            bound_query.params,
+            gives_single_items=True,
+            offset=subquery.offset,
+            limit=limit,
+            snapshot=snapshot,
+        )
+        if before_each:
+            yield from before_each(subquery, inner)
+        if is_exists:
+            results[subquery] = [True] if (yield from count(catalog, inner)) else []
+        else:
+            results[subquery] = yield from rows(catalog, inner)
+        if isinstance(subquery, Reachable):
+            results[subquery] = yield from fixpoint.reachable_values(
+                subquery,
+                results[subquery],
+                partial(_links_of_frontier, catalog, snapshot),
+                lambda table: count(catalog, BoundQuery(table, [], gives_single_items=True)),
+            )
+    spec = substituted(bound_query.spec, results, params)
+    return bound_query._replace(spec=spec, params=params, snapshot=snapshot)
+
+
 def plan_and_run_subqueries(
-    catalog: Catalog, bound_query: BoundQuery, before_each: Callable[[Subquery, BoundQuery], Op[None]] | None = None
+    catalog: Catalog, bound_query: BoundQuery, before_each: _SubqueryObserver | None = None
 ) -> Op[tuple[BoundQuery, PagedPlan, Snapshot]]:
     """Run the uncorrelated subqueries. Return the query with their results in it, its plan and its snapshot.
 
@@ -159,34 +203,7 @@ def plan_and_run_subqueries(
             bound_query = bound_query._replace(spec=plan.rival.spec, snapshot=snapshot)
             plan = yield from cached_plan(catalog, bound_query)
             continue
-        results, params = {}, list(bound_query.params)
-        for subquery in plan.subqueries:
-            is_exists = isinstance(subquery, Exists)
-            spec = subquery.spec._replace(wants_only_count=True) if is_exists else subquery.spec
-            limit = 1 if is_exists and subquery.limit is None else subquery.limit
-            inner = BoundQuery(
-                spec,
-                bound_query.params,
-                gives_single_items=True,
-                offset=subquery.offset,
-                limit=limit,
-                snapshot=snapshot,
-            )
-            if before_each:
-                yield from before_each(subquery, inner)
-            if is_exists:
-                results[subquery] = [True] if (yield from count(catalog, inner)) else []
-            else:
-                results[subquery] = yield from rows(catalog, inner)
-            if isinstance(subquery, Reachable):
-                results[subquery] = yield from fixpoint.reachable_values(
-                    subquery,
-                    results[subquery],
-                    partial(_links_of_frontier, catalog, snapshot),
-                    lambda table: count(catalog, BoundQuery(table, [], gives_single_items=True)),
-                )
-        spec = substituted(bound_query.spec, results, params)
-        bound_query = bound_query._replace(spec=spec, params=params, snapshot=snapshot)
+        bound_query = yield from with_results_of(catalog, bound_query, plan.subqueries, snapshot, before_each)
         plan = yield from cached_plan(catalog, bound_query)
     assert isinstance(plan, PagedPlan)
     if ranking.has_search(bound_query.params):
@@ -284,24 +301,24 @@ def _run_from_summary(plans: PagedPlan, execution: Execution, answer: ResultColl
     return plan
 
 
-def _run_cheapest(plans: PagedPlan, execution: Execution, answer: ResultCollector) -> Op[PhysicalPlan]:
+def _run_cheapest(plans: PagedPlan, execution: Execution, answer: ResultCollector) -> Op[PhysicalPlan | None]:
     """Run the candidate that is expected to read least, and return it. One that proves costlier gives way.
 
     The `Contest` measures the candidates, and may read one's first page as it does (`start`). A plan that reads more
-    rows than its allowance raises PlanTooCostly.
+    rows than its allowance raises PlanTooCostly. The result is None if they all give way to another form of the query.
     """
     counting = answer.bound_query.spec.wants_only_count
-    contest = Contest(plans.candidates, counting)
+    contest, ceiling = Contest(plans.candidates, counting), Ceiling(plans, execution)
     execution.lookups.allowance = Allowance()
     start = yield from contest.measure(execution)
     plan = contest.best(start.plan if start else None)
-    while True:
+    while not (yield from ceiling.is_passed(contest)):
         if not start or start.plan is not plan:
             yield from execution.start_again()
             answer.results, answer.count = [], 0
             start = Start(plan, first_lookups(plan, execution, counting))
         assert execution.lookups.allowance
-        execution.lookups.allowance.rows = contest.allowance(plan)
+        execution.lookups.allowance.rows = min(contest.allowance(plan), ceiling.rows)
         for lookup in start.lookups:  # the contest has weighed their sizes already
             lookup.is_measured = not lookup.ordered
         try:
@@ -311,10 +328,13 @@ def _run_cheapest(plans: PagedPlan, execution: Execution, answer: ResultCollecto
             start, plan = None, contest.best()
         else:
             return plan
+    yield from execution.start_again()
+    answer.results, answer.count = [], 0
+    return None
 
 
-def run_best_candidate(plans: PagedPlan, execution: Execution, answer: ResultCollector) -> Op[PhysicalPlan]:
-    """Run the best candidate to its end, and return it."""
+def run_best_candidate(plans: PagedPlan, execution: Execution, answer: ResultCollector) -> Op[PhysicalPlan | None]:
+    """Run the best candidate to its end, and return it. Return None if the query is to be asked in its other form."""
     bound_query = answer.bound_query
     try:
         if bound_query.limit != 0 and (plan := (yield from _run_from_summary(plans, execution, answer))):
@@ -322,7 +342,7 @@ def run_best_candidate(plans: PagedPlan, execution: Execution, answer: ResultCol
         plan = plans.candidates[0]
         if bound_query.limit == 0:
             return plan
-        if len(plans.candidates) > 1:
+        if len(plans.candidates) > 1 or isinstance(plans, RewritablePlan):
             return (yield from _run_cheapest(plans, execution, answer))
         yield from _read_root(
             plan, first_lookups(plan, execution, bound_query.spec.wants_only_count), execution, answer
@@ -340,14 +360,32 @@ def _attempt(catalog: Catalog, answer: ResultCollector, may_sweep: bool) -> Op[l
     """
     tracing.note_model(answer.bound_query.spec.root.table.name)
     answer.results, answer.count = [], 0
-    bound_query, plans, snapshot = yield from plan_and_run_subqueries(catalog, answer.bound_query)
+    return (yield from _plan_and_run(catalog, answer.bound_query, answer, may_sweep)).shards_to_sweep
+
+
+def _plan_and_run(catalog: Catalog, bound_query: BoundQuery, answer: ResultCollector, may_sweep: bool) -> Op[Snapshot]:
+    """Run the query as it is, or else in the form to which its plan gives way. Return the snapshot that it has read."""
+    bound_query, plans, snapshot = yield from plan_and_run_subqueries(catalog, bound_query)
     lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY_WHEN_STREAMING if answer.streaming else KEYS_IN_MEMORY)
     execution = Executor(lookups, bound_query.params, bound_query.offset, bound_query.limit)
     execution.most_held = bound_query.most_held
     lookups.frontier = bound_query.frontier
     execution.may_sweep = may_sweep and not answer.streaming
-    yield from run_best_candidate(plans, execution, answer)
-    return snapshot.shards_to_sweep
+    if (yield from run_best_candidate(plans, execution, answer)):
+        return snapshot
+    if isinstance(plans, ListingFallbackPlan):
+        listed = yield from with_results_of(catalog, bound_query._replace(spec=plans.spec), plans.subqueries, snapshot)
+        return (yield from _plan_and_run(catalog, listed, answer, may_sweep))
+    assert isinstance(plans, SegmentsFallbackPlan)
+    results: list[Any] = []
+    for spec in plans.segments:
+        missing = execution.rows_needed and execution.rows_needed - len(results)
+        if missing != 0:
+            segment = bound_query._replace(spec=spec, offset=0, limit=missing, shape=None, snapshot=snapshot)
+            results += yield from rows(catalog, segment)
+    if page := results[bound_query.offset :]:
+        yield from answer.take(page)
+    return snapshot
 
 
 def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool) -> Op[ResultCollector]:

@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 from rlj_om.backends.lookups import Part
 from rlj_om.plan.costs import Estimate, Sizes, reading_steps
-from rlj_om.plan.plans import OrderedScanPlan, PhysicalPlan, RowByRowRival
+from rlj_om.plan.plans import (
+    ListingFallbackPlan,
+    OrderedScanPlan,
+    PagedPlan,
+    PhysicalPlan,
+    RowByRowRival,
+    SegmentsFallbackPlan,
+)
 from rlj_om.plan.steps import ReadStep, SortStep
 from rlj_om.read.allowance import TRIAL_ROWS
 from rlj_om.read.execution import Execution
@@ -25,6 +32,7 @@ from rlj_om.scripts.read_protocol import ReadProgram
 from rlj_om.wire.effects import Op
 
 _FIRST_PAGE = 100  # rows, where a few results will do but some rows give none
+_ROWS_FOR_A_RESULT = 8  # that a plan may read before another form of its query is worth its round trips
 _SPARE_RESULTS = 2  # that a page is sized for, since one that falls short costs a round trip
 
 
@@ -165,8 +173,12 @@ class Contest:
         """Return how many rows the plan may read before another is likely to be the better."""
         if self._tries_left <= 0:
             return math.inf
-        rival = min(cost for other, cost in self._costs.items() if other is not plan)
+        rival = min((cost for other, cost in self._costs.items() if other is not plan), default=math.inf)
         return max(rival, 2 * min(rival, self._costs[plan])) + TRIAL_ROWS / 2
+
+    def least_cost(self, candidates: Sequence[PhysicalPlan]) -> float:
+        """Return what the cheapest of these candidates is now believed to cost."""
+        return min(map(self._costs.__getitem__, candidates))
 
     def note_failure(self, plan: PhysicalPlan, cost: float) -> None:
         """Note that the plan has proved to cost at least this much."""
@@ -180,8 +192,25 @@ def is_cheaper_row_by_row(rival: RowByRowRival, execution: Execution) -> Op[bool
     listing_plans = [plan for candidates in rival.subquery_candidates for plan in candidates]
     contest = Contest([*rival.candidates, *listing_plans], counting=False)
     yield from contest.measure(execution, reads_first_page=False)
+    listing_cost = sum(map(contest.least_cost, rival.subquery_candidates))
+    return max(contest.least_cost(rival.candidates), TRIAL_ROWS) < listing_cost
 
-    def least_cost(candidates: Sequence[PhysicalPlan]) -> float:
-        return min(contest.estimates[plan].cost for plan in candidates)
 
-    return max(least_cost(rival.candidates), TRIAL_ROWS) < sum(map(least_cost, rival.subquery_candidates))
+class Ceiling:
+    """The most that a query's candidates may cost, before it is better to ask the query in another form."""
+
+    def __init__(self, plans: PagedPlan, execution: Execution) -> None:
+        self._candidates, self._execution = plans.candidates, execution
+        self._unmeasured = plans.subquery_candidates if isinstance(plans, ListingFallbackPlan) else []
+        few_rows = TRIAL_ROWS + _ROWS_FOR_A_RESULT * (execution.rows_needed or 0)
+        has_use = self._unmeasured or (isinstance(plans, SegmentsFallbackPlan) and execution.rows_needed)
+        self.rows = few_rows if has_use else math.inf
+
+    def is_passed(self, contest: Contest) -> Op[bool]:
+        """Tell whether every candidate costs more. If so, the other form's subqueries are first measured, once."""
+        cost = contest.least_cost(self._candidates)
+        if cost > self.rows and self._unmeasured:
+            listing = Contest([plan for candidates in self._unmeasured for plan in candidates], counting=False)
+            yield from listing.measure(self._execution, reads_first_page=False)
+            self.rows, self._unmeasured = max(self.rows, sum(map(listing.least_cost, self._unmeasured))), []
+        return cost > self.rows

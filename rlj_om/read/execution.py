@@ -75,6 +75,7 @@ class Execution(ABC):
         self.local_indexes: dict[JoinStep, LocalIndex] = {}
         self.most_held: int | None = None
         self.state_by_step: dict[Step, Any] = {}  # what each step keeps from one batch to the next
+        self.found_by_probes: dict[Step, set[int]] = {}  # the numbers of the rows whose exists() is known to hold
         self.seen: dict[Any, SeenKeys] = {}
         self._old_versions: dict[ReadStep, tuple[int, list[Any], RowsByKey]] = {}
 

@@ -9,9 +9,17 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.nodes import Subquery
 from rlj_om.plan.costs import reading_steps
+from rlj_om.plan.plans import ListingFallbackPlan, SegmentsFallbackPlan
 from rlj_om.plan.plans import explain as explain_plan
-from rlj_om.read.answers import KEYS_IN_MEMORY, BoundQuery, ResultCollector, plan_and_run_subqueries, run_best_candidate
-from rlj_om.read.choosing import Contest
+from rlj_om.read.answers import (
+    KEYS_IN_MEMORY,
+    BoundQuery,
+    ResultCollector,
+    plan_and_run_subqueries,
+    run_best_candidate,
+    with_results_of,
+)
+from rlj_om.read.choosing import Ceiling, Contest
 from rlj_om.read.executor import TimingExecutor
 from rlj_om.read.lookup import LookupReader
 from rlj_om.wire.effects import Op
@@ -35,12 +43,24 @@ def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> 
             return lines + explain_plan(plans, plan)
         contest = Contest(plans.candidates, bound_query.spec.wants_only_count)
         yield from contest.measure(execution, reads_first_page=False)
-        plan = contest.best()
-        return lines + explain_plan(plans, plan, contest.estimates[plan].note)
-    answer = ResultCollector(bound_query, streaming=False)
-    plan = yield from run_best_candidate(plans, execution, answer)
-    total = execution.stop(answer.count)
-    return [*lines, *explain_plan(plans, plan, execution.note), f"In all{total}"]
+        if not (yield from Ceiling(plans, execution).is_passed(contest)):
+            plan = contest.best()
+            return lines + explain_plan(plans, plan, contest.estimates[plan].note)
+    else:
+        answer = ResultCollector(bound_query, streaming=False)
+        if finished := (yield from run_best_candidate(plans, execution, answer)):
+            total = execution.stop(answer.count)
+            return [*lines, *explain_plan(plans, finished, execution.note), f"In all{total}"]
+    if isinstance(plans, ListingFallbackPlan):
+        listed = bound_query._replace(spec=plans.spec)
+        listed = yield from with_results_of(catalog, listed, plans.subqueries, snapshot, describe)
+        return lines + (yield from _explain_lines(catalog, listed, analyze))
+    assert isinstance(plans, SegmentsFallbackPlan)
+    for heading, spec in zip(("First take", "Then, if the page is not full, take"), plans.segments, strict=True):
+        segment = bound_query._replace(spec=spec, offset=0, limit=execution.rows_needed, snapshot=snapshot)
+        own = yield from _explain_lines(catalog, segment, analyze)
+        lines += [f"{heading} the rows where {wording.conditions(spec.where[-1:])}", *(f"  {line}" for line in own)]
+    return lines
 
 
 def explain(catalog: Catalog, bound_query: BoundQuery, analyze: bool = False) -> Op[str]:

@@ -136,7 +136,8 @@ class _BatchJoin:
         elif seeking.can_take_by_rank(execution, seek, count):
             tasks = seeking.ranked_lookups(execution, step, seek, left, count)
         else:
-            self.first_matches = seeking.FirstMatches(execution, step, seek, left, count)
+            reader = seeking.MatchesUntilFound if seek is step.probe else seeking.FirstMatches
+            self.first_matches = reader(execution, step, seek, left, count)
             tasks, enough = self.first_matches.lookups(), self.first_matches.has_enough
         old_versions = partial(execution.old_versions, step, self.wanted if step.method == "equal" else None)
         yield from execution.lookups.read(step, tasks, old_versions, self._pair_page, enough=enough)
@@ -174,11 +175,11 @@ def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> O
                 return
         elif step not in execution.state_by_step:
             yield from _load_summary(execution, step)
-    is_sought = step.seek and step not in execution.state_by_step
-    if step.seek and is_sought and not (yield from seeking.has_small_buckets(execution, step, step.seek, left)):
-        is_too_wide = step.seek.first and not step.seek.first.in_all and len(left) > seeking.SOUGHT_AT_ONCE
-        for part in batch.divided(step.seek) if is_too_wide else [batch]:
-            yield from part.pair_by_seek(step.seek)
+    seek = None if step in execution.state_by_step else _seek_for(execution, step)
+    if seek and not (yield from seeking.has_small_buckets(execution, step, seek, left)):
+        is_too_wide = seek.first and not seek.first.in_all and len(left) > seeking.SOUGHT_AT_ONCE
+        for part in batch.divided(seek) if is_too_wide else [batch]:
+            yield from part.pair_by_seek(seek)
         return
     if _lookups_cost_more_than_reading_all(execution, step, len(left)):
         # A table that is too large to hold gets an index in a local file, which turns join keys into primary keys.
@@ -193,6 +194,16 @@ def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> O
         yield from batch.pair(batch.probe.group(rows, keys) if batch.probe else groups, last=True)
     else:
         yield from batch.pair_by_lookup()
+
+
+def _seek_for(execution: Execution, step: JoinStep) -> Seek | None:
+    """Return the join's seek, if it has one. A probe is used unless the script has fetched every match already."""
+    prefetch = execution.lookups.prefetched.get(step)
+    if not step.probe or (prefetch and not prefetch.task.parts):
+        return step.seek
+    if prefetch:
+        note_rows_read(len(execution.lookups.prefetched.pop(step).task.page or ()))
+    return step.probe
 
 
 def _lookups_cost_more_than_reading_all(execution: Execution, step: JoinStep, left_rows: int) -> bool:

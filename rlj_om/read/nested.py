@@ -50,6 +50,7 @@ def semi_join(execution: Execution, step: SemiJoinStep, rows: list[Row]) -> Op[l
         found.update([row[width] for row in batch])
         yield from ()
 
+    execution.found_by_probes[join] = found
     yield from execution.push(step.steps, numbered, note)
     return [(*row, number in found) for number, row in enumerate(rows)]
 

@@ -215,6 +215,27 @@ class FirstMatches:
         return not ranges
 
 
+class MatchesUntilFound(FirstMatches):
+    """Reads a few more rows of each span at a time, until one has passed the later steps of an exists().
+
+    Each left row ends with its number, which the exists() notes as soon as it is found to hold.
+    """
+
+    def __init__(self, execution: Execution, step: JoinStep, seek: Seek, left: list[Row], count: int) -> None:
+        super().__init__(execution, step, seek, left, count)
+        self._found = execution.found_by_probes[step]
+        self._numbers: dict[Span, list[int]] = {}
+        for values, row in zip(seek.values(execution.params)(left), left, strict=True):
+            for span in pairs_of(seek.spans(execution.params, values)):
+                self._numbers.setdefault(span, []).append(row[-1])
+
+    def note(self, right: RowsByKey) -> None:
+        """Do nothing, since a match settles nothing by itself."""
+
+    def _is_settled(self, span: Span, following: str) -> bool:
+        return self._found.issuperset(self._numbers[span])
+
+
 def count_matches(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> Op[tuple[list[Row], list[Row]]]:
     """Return the left rows joined with their matches' counts, and the left rows whose matches must be read instead.
 

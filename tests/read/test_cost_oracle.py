@@ -6,6 +6,7 @@ from functools import partial
 
 import rlj_om
 from tests.support.forum_shapes import further_questions, statements
+from tests.support.rewritten_shapes import rewritten_questions
 from tests.support.skewed_forum import Forum, is_same
 
 IS_LONG = os.environ.get("RLJ_FAULTS") == "long"
@@ -32,7 +33,12 @@ def test_drawn_queries_read_about_what_sqlite_does(each_backend):
     forum, asked, over = Forum(each_backend, TOPICS, boards=48, seed=SEED), 0, []
     for number in range(ROUNDS):
         setting = SETTINGS[number % len(SETTINGS)]
-        for question in (*forum.questions(), *further_questions(forum), *statements(forum)):
+        for question in (
+            *forum.questions(),
+            *further_questions(forum),
+            *rewritten_questions(forum),
+            *statements(forum),
+        ):
             through_sql = not question.ask or number % 3 == 2
             rows, steps = rows_and_steps(forum, question, setting, through_sql)
             asked += 1

@@ -11,6 +11,7 @@ from rlj_om import alias, col, desc, exists, func
 from rlj_om.read import allowance, choosing
 from rlj_om.read.snapshot import Snapshot
 from tests.support.lookup_tables import stock_model
+from tests.support.rewritten_shapes import rewritten_questions
 from tests.support.skewed_forum import Forum, Question, expressions_of, is_same, sql_of
 
 ROUNDS = 30 if os.environ.get("RLJ_FAULTS") == "long" else 1
@@ -42,6 +43,7 @@ def write_a_topic(forum, model=None):
 def questions_of(forum):
     """The forum's questions, and more for the operators that they seldom reach."""
     yield from forum.questions()
+    yield from rewritten_questions(forum)
     Board, Topic, Label = forum.models
     tag, inner = forum.condition(Label, "tag"), forum.on_topics(0, 1, fields=("state", "views"))
     labelled = Topic.find(Topic.board == Board.id, *expressions_of(inner)).join(Label, on=Label.topic == Topic.id)
