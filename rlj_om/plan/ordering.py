@@ -193,7 +193,7 @@ def first_groups_wanted(graph: JoinGraph) -> WantedMatches | None:
 
 def _is_fixed_by(group_keys: Sequence[Term | Source], term: Term) -> bool:
     """Tell whether a term is a column that has one value in each group."""
-    return isinstance(term, Column) and (term in group_keys or term.source.key in group_keys)
+    return isinstance(term, Column) and any(key in group_keys for key in (term, term.source, term.source.key))
 
 
 def first_parents_wanted(graph: JoinGraph) -> WantedMatches | None:

@@ -116,7 +116,8 @@ def test_pairs_are_made_in_bounded_batches(each_backend):
 
 def test_explain_can_run_the_query(shop):
     Client, Order = shop.Client, shop.Order
-    query = Client.find().left_join(Order).where(Client.name != "Vasya").group_by(Client.id).sort_by("-id").limit(1)
+    others = ~Client.name.endswith("Vasya")  # which no index serves, so that there is one plan
+    query = Client.find().left_join(Order).where(others).group_by(Client.id).sort_by("-id").limit(1)
     query = query.select(func.max(Order.name))
     planned, analyzed = query.explain().splitlines(), query.explain(analyze=True).splitlines()
     notes = [re.fullmatch(r"(.*) \[(\d+) rows?, ([\d.]+) ms\]", line).groups() for line in analyzed]
