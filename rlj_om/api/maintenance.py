@@ -21,6 +21,7 @@ from rlj_om.maintenance.checking import check as checking
 from rlj_om.maintenance.migrating import migrate as migrating
 from rlj_om.maintenance.migrating import renamings
 from rlj_om.maintenance.migrating import rewrite as rewriting
+from rlj_om.maintenance.migrating.pending import pending
 from rlj_om.maintenance.migrating.rewrite import IfUnsure
 from rlj_om.maintenance.status import TableStatus
 from rlj_om.maintenance.steps.jobs import Problem, Progress
@@ -53,7 +54,7 @@ def _migrate(
             return []
         yield from catalog.with_retries(lambda: renamings.refuse_for_table(catalog, table, removed))
         if dry_run:
-            return (yield from migrating.pending(catalog, table, drop))
+            return (yield from pending(catalog, table, drop))
         steps = yield from migrating.migrate(catalog, table, drop, report)
         if catalog.tenant == chosen_tenant:  # of a tenant that was only found, the record must not repeat a guess
             yield from _note_tenant(catalog, table)

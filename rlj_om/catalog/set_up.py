@@ -16,10 +16,11 @@ from rlj_om.catalog import nesting, search_index
 from rlj_om.catalog.scans import find_keys, prefix_pattern
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema import tenants
-from rlj_om.schema.evolution.fit import Fields, SchemaComparison, initial_fields
+from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.recorded_fields import initial_fields
 from rlj_om.schema.evolution.reused_names import model_digest
 from rlj_om.schema.records.entries import SORTED_SETS
-from rlj_om.schema.records.record import FORMAT, Backend, TableRecord
+from rlj_om.schema.records.record import FORMAT, Backend, Fields, TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import run_commands
 from rlj_om.wire.effects import Op

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from rlj_om.catalog import set_up
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.migrating.migrate import pending
+from rlj_om.maintenance.migrating.pending import pending
 from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op

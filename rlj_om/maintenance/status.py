@@ -12,7 +12,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance import feeds
 from rlj_om.maintenance.migrating.breaking import NEEDS_DROP
-from rlj_om.maintenance.migrating.migrate import pending
+from rlj_om.maintenance.migrating.pending import pending
 from rlj_om.schema import tenants
 from rlj_om.schema.records.entries import key_in
 from rlj_om.schema.tables.table import Table

@@ -13,7 +13,8 @@ from rlj_om.catalog.set_up import forbids_writing
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema.evolution.adapted import AdaptedCodec
-from rlj_om.schema.evolution.fit import SchemaComparison, reads_field
+from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.indexed_fields import reads_field
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import key_in

@@ -12,7 +12,8 @@ from rlj_om.backends.commands import chunks
 from rlj_om.backends.lookups import Counted, FieldTest, FieldTests, Interval, Part
 from rlj_om.backends.search.fields import is_tag, search_fields_of
 from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
-from rlj_om.schema.evolution.fit import misses_older_rows, with_sparse
+from rlj_om.schema.evolution.indexed_fields import misses_older_rows
+from rlj_om.schema.evolution.recorded_fields import with_sparse
 from rlj_om.schema.records import document
 from rlj_om.schema.records.record import (
     Index,

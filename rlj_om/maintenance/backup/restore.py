@@ -27,11 +27,13 @@ from rlj_om.maintenance.backup.dump import TableTotals, last_key
 from rlj_om.maintenance.backup.feed_restore import FeedFiller
 from rlj_om.maintenance.backup.presorting import Presorter
 from rlj_om.maintenance.migrating.differences import without
-from rlj_om.maintenance.migrating.migrate import pending
+from rlj_om.maintenance.migrating.pending import pending
 from rlj_om.maintenance.steps.jobs import ROWS_PER_SCRIPT, Problem, Progress, ProgressCounter, decode_together
 from rlj_om.maintenance.steps.row_transforms import assumed_present_with_default, give_defaults
 from rlj_om.maintenance.steps.violations import broken_constraints
-from rlj_om.schema.evolution.fit import SchemaComparison, matches_fields, with_sparse
+from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.indexed_fields import matches_fields
+from rlj_om.schema.evolution.recorded_fields import with_sparse
 from rlj_om.schema.evolution.stored_fields import decoder, lacks_field
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc

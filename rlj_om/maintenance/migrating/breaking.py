@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrating.differences import Differences, without
-from rlj_om.schema.evolution.fit import matches_fields, reads_field
+from rlj_om.schema.evolution.indexed_fields import matches_fields, reads_field
 from rlj_om.schema.evolution.stored_fields import DeclaredField, holds_whole_numbers
 from rlj_om.schema.records.domains import lost_values, required_but_lacked
 from rlj_om.schema.records.record import FORMAT, Names, StoredField

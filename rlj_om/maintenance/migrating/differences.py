@@ -17,22 +17,12 @@ from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.steps.jobs import refuse_converting
 from rlj_om.schema.evolution import reused_names
-from rlj_om.schema.evolution.fit import (
-    Fields,
-    IndexOrRule,
-    RemovedField,
-    SchemaComparison,
-    as_used_by,
-    in_format,
-    matches_fields,
-    misses_older_rows,
-    reads_field,
-    replaced_inner_defaults,
-    same_default,
-)
+from rlj_om.schema.evolution.fit import IndexOrRule, RemovedField, SchemaComparison
+from rlj_om.schema.evolution.indexed_fields import matches_fields, misses_older_rows, reads_field
+from rlj_om.schema.evolution.recorded_fields import as_used_by, in_format, replaced_inner_defaults, same_default
 from rlj_om.schema.evolution.stored_fields import DeclaredField, conversion, widens
 from rlj_om.schema.records import domains
-from rlj_om.schema.records.record import FORMAT, Index, Names, Rule, StoredField, TableRecord
+from rlj_om.schema.records.record import FORMAT, Fields, Index, Names, Rule, StoredField, TableRecord
 from rlj_om.schema.records.text_entries import is_full_text
 from rlj_om.schema.tables.table import Table
 

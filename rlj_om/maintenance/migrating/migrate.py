@@ -14,120 +14,30 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rlj_om.backends.store import Shard, Store
+from rlj_om.backends.store import Store
 from rlj_om.catalog import nesting, search_index
 from rlj_om.catalog.feed_start import copy_older_expiring_rows
-from rlj_om.catalog.scans import scan_rows
 from rlj_om.catalog.set_up import new_version
 from rlj_om.catalog.tables import Catalog
-from rlj_om.errors import SchemaError
 from rlj_om.maintenance import feeds
-from rlj_om.maintenance.migrating import breaking, removed_fields
+from rlj_om.maintenance.migrating import removed_fields
 from rlj_om.maintenance.migrating.differences import Differences, changes_to_remove, without
+from rlj_om.maintenance.migrating.pending import (
+    check_rows_can_be_upgraded,
+    pending,
+    refuse_narrowing,
+    refuse_unfinished_rewrite,
+)
 from rlj_om.maintenance.steps import indexing, takeover
 from rlj_om.maintenance.steps.jobs import Problem, Progress, ProgressCounter, log
 from rlj_om.maintenance.steps.row_transforms import RowUpgrader, assumed_present_with_default
 from rlj_om.maintenance.steps.violations import broken_constraints, constraint_error
 from rlj_om.maintenance.steps.walk import transform_rows
-from rlj_om.schema.evolution.fit import SchemaComparison, same_default, with_sparse
-from rlj_om.schema.evolution.stored_fields import objects_at, widens
-from rlj_om.schema.records.defaults import indexed_default
-from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import FORMAT, Index, Names
+from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.recorded_fields import same_default, with_sparse
+from rlj_om.schema.records.record import FORMAT, Index
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
-
-
-def pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool = True) -> Op[list[str]]:
-    """Describe the steps that a migration of the table would take. This changes nothing.
-
-    A dry run names the changes that need `drop`, where a migration that is about to begin refuses them.
-    """
-    steps = yield from catalog.with_retries(lambda: _pending(catalog, table, drop, dry_run))
-    return [f"{table.name}: {step}" for step in steps]
-
-
-def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[list[str]]:
-    """Make one attempt to list a migration's steps and warnings, or raise SchemaError if it would be refused."""
-    catalog.forget(table.prefix)
-    if not (found := (yield from catalog.load(table.prefix))):
-        return ["set up the table"]
-    if (yield from takeover.is_due(found)):  # redis-om has stored hashes that are yet to become rows
-        return [takeover.STEP]
-    store = yield from catalog.ensure_table(table)
-    # This counts the rows that other libraries wrote. It is None if the RediSearch index is gone.
-    count = yield from search_index.count_foreign_rows(store)
-    # These are removed fields whose names the model gives to other fields.
-    forgotten = yield from removed_fields.displaced(store, table)
-    if forgotten:
-        store = catalog.store_of(replace(store.record, **removed_fields.changes_to_forget(store.record, forgotten)))
-    record, differences = store.record, Differences(table, store, drop, has_foreign_rows=count != 0)
-    differences.refuse_impossible("migrate")
-    _refuse_unfinished_rewrite(differences)
-    yield from _refuse_narrowing(store, differences)
-    is_narrowing = any(stored.domain for _, stored in differences.comparison.narrowed)
-    may_be_refused = not drop and (breaking.indexed_if_derived(differences) or breaking.removed_values(differences))
-    derived: set[Names] = set()
-    if may_be_refused or (dry_run and is_narrowing):  # rows that do not fit are the first thing to mend
-        derived = yield from _check_rows_can_be_upgraded(store, differences.comparison, ProgressCounter(None, ""))
-    if not dry_run:
-        breaking.refuse_unasked(differences, derived)
-    steps = [f"forget the removed field {field}" for field in forgotten] + differences.describe_steps()
-    steps += feeds.describe_steps(table, record, drop)
-    if count is None or ((record.unused_search_indexes or search_index.replacement_name(store)) and not steps):
-        steps.append("rebuild the RediSearch index")
-    if count:
-        steps.append(f"put {count:,} rows from other writers into the sorted-set indexes")
-    return steps + breaking.warnings(differences, derived)
-
-
-def _check_rows_can_be_upgraded(store: Store, comparison: SchemaComparison, counter: ProgressCounter) -> Op[set[Names]]:
-    """Raise SchemaError for the first row that a migration could not bring up to date. This changes nothing.
-
-    Return the fields that validators would make from other fields.
-    """
-    upgrade = RowUpgrader(store, comparison)
-
-    def try_out(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
-        upgrade(rows)
-        counter.add(len(rows))
-        yield from ()
-
-    yield from scan_rows(store, try_out)
-    return upgrade.derived
-
-
-def _refuse_unfinished_rewrite(differences: Differences) -> None:
-    """Raise SchemaError if the migration has to change rows while a rewrite is unfinished."""
-    if differences.record.rewriting_call_id and differences.has_row_work:
-        raise SchemaError(
-            f"A rewrite of {differences.table.name} is unfinished. Wait for rlj_om.rewrite(), or call it again if it "
-            "was stopped."
-        )
-
-
-def _refuse_narrowing(store: Store, differences: Differences) -> Op[None]:
-    """Raise SchemaError if a field gets a type that is not wider, while some row has a value for it."""
-    # `converted` pairs each model field whose values must change type with that field as the record has it.
-    narrowed = [(f, stored) for f, stored in differences.converted if not widens(stored.type, f.type)]
-
-    def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
-        """Raise SchemaError if one of these rows has a value in a field whose type would be narrowed."""
-        for field, stored in narrowed:
-            found = (holder for doc in rows.values() for holder in objects_at(doc.data, stored.names[:-1]))
-            # A row that lacks the field is read as having its default.
-            default_is_a_value = stored.may_lack and indexed_default(stored) != "null"
-            if default_is_a_value or any(holder.get(stored.names[-1]) is not None for holder in found):
-                name = differences.table.name
-                raise SchemaError(
-                    f"{name}.{field} is {field.type}, but the table at {store.record.prefix}* holds {stored.type}, and "
-                    f"migrate() only widens types. Say what becomes of each value with rlj_om.rewrite({name}, "
-                    "function), or update this program if its models are the older ones."
-                )
-        yield from ()
-
-    if narrowed:
-        yield from scan_rows(store, inspect)
 
 
 def migrate(catalog: Catalog, table: Table, drop: bool, progress: Progress | None) -> Op[list[str]]:
@@ -307,7 +217,7 @@ class Migration:
     def upgrade_rows(self) -> Op[bool]:
         """Record a pass over the rows if one is needed, or run the pass that this migration has taken on."""
         record, differences = self.store.record, self.differences
-        _refuse_unfinished_rewrite(differences)
+        refuse_unfinished_rewrite(differences)
         # `record.row_pass_id` is the id of the unfinished pass over the rows, or 0.
         if record.row_pass_id and record.row_pass_id == self.row_pass_id:
             return (yield from self.prepare_indexes_for_new_types()) or (yield from self._pass_over_rows())
@@ -345,8 +255,8 @@ class Migration:
         Older programs are bound by a change from its start, so it must be known that the change can finish.
         """
         if not self.has_dry_run:
-            yield from _refuse_narrowing(self.store, self.differences)
-            yield from _check_rows_can_be_upgraded(self.store, self.differences.comparison, self.counter("Reading"))
+            yield from refuse_narrowing(self.store, self.differences)
+            yield from check_rows_can_be_upgraded(self.store, self.differences.comparison, self.counter("Reading"))
             self.has_dry_run = True
 
     def prepare_indexes_for_new_types(self) -> Op[bool]:

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import scan_rows
 from rlj_om.maintenance.migrating.differences import changes_to_remove
-from rlj_om.schema.evolution.fit import RemovedField, SchemaComparison, reads_field
+from rlj_om.schema.evolution.fit import RemovedField, SchemaComparison
+from rlj_om.schema.evolution.indexed_fields import reads_field
 from rlj_om.schema.evolution.stored_fields import objects_at
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.inner_models import holds_member

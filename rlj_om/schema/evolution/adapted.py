@@ -9,7 +9,8 @@ from typing import Any
 from rlj_om.errors import SchemaError
 from rlj_om.schema.documents.codec import Codec, UnreadableDocument
 from rlj_om.schema.documents.unknown import with_unknown
-from rlj_om.schema.evolution.fit import SchemaComparison, replaced_inner_defaults
+from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.recorded_fields import replaced_inner_defaults
 from rlj_om.schema.evolution.stored_fields import Convert, DeclaredField, conversion, decoder, lacks_field, objects_at
 from rlj_om.schema.records import document, domains, inner_models
 from rlj_om.schema.records.document import Doc, DocumentForm, join_page, texts_of

@@ -1,20 +1,27 @@
 """Compares a model's fields with those in its table's record, and decides whether the model may read and write."""
 
-from collections.abc import Collection, Iterable
-from contextlib import suppress
-from decimal import Decimal, InvalidOperation
+from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from rlj_om.schema.evolution import reused_names
+from rlj_om.schema.evolution.indexed_fields import matches_fields, misses_older_rows, reads_field
+from rlj_om.schema.evolution.recorded_fields import (
+    as_stored_field,
+    as_used_by,
+    domain_after_writes,
+    in_format,
+    initial_fields,
+    same_default,
+    was_required_in_format_2,
+)
 from rlj_om.schema.evolution.stored_fields import DeclaredField, declared_fields, holds_whole_numbers, widens
 from rlj_om.schema.records import domains
-from rlj_om.schema.records.defaults import indexed_default
 from rlj_om.schema.records.record import (
     EACH,
     FORMAT,
-    Domain,
+    Fields,
     Index,
     InnerField,
     Names,
@@ -27,7 +34,6 @@ from rlj_om.schema.records.record import (
 from rlj_om.schema.tables.table import Table
 
 IndexOrRule = TypeVar("IndexOrRule", Index, Rule)
-Fields = tuple[StoredField, ...]
 
 _OR_UPDATE_PROGRAM = "or update this program if its models are the older ones."
 
@@ -45,152 +51,6 @@ class RemovedField(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.stored}.{self.inner}" if self.inner else str(self.stored)
-
-
-def _type_at(path: Path) -> str:
-    """Return the type, as a record names it, that a path expects its field to have."""
-    # The step `EACH` stands for every item of a list, and `kind` is then the type of the items.
-    return f"list[{path.kind}]" if path.steps[-1] == EACH else path.kind
-
-
-def _expects_type(path: Path, type_name: str) -> bool:
-    """Tell whether a path expects a field of this type. A path goes into one list, and sees no kind in a second."""
-    return _type_at(path) == ("list[any]" if type_name.startswith("list[list[") else type_name)
-
-
-def _as_stored_field(field: DeclaredField, names: Names, sparse: bool) -> StoredField:
-    """Describe a model's field for the record, under these names. It is `sparse` if some rows may lack it."""
-    stored = StoredField(
-        names,
-        field.type,
-        field.default,
-        field.has_default_factory,
-        missing_from_some_rows=sparse,
-        has_custom_serializer=field.has_custom_serializer,
-        domain=field.domain,
-        inner_defaults=field.inner_defaults,
-    )
-    return reused_names.with_declaration(field, stored)
-
-
-def initial_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) -> Fields:
-    """Describe the fields of a table whose record lists none, going by its model.
-
-    If the table has rows, only its `indexes` can tell that they use another name or type than the model.
-    """
-    indexed = {path.names: path for index in indexes for path in index.paths if not path.composite}
-    declared = declared_fields(table)
-    model_names = {field.names for field in declared}
-    stored_names: dict[Names, Names] = {(): ()}  # by the model's names
-    fields = []
-    for field in declared:
-        parent = stored_names[field.names[:-1]]
-        indexed_aliases = (
-            alias
-            for alias in field.aliases
-            if (*parent, alias) in indexed and (*field.names[:-1], alias) not in model_names
-        )
-        # `was` is the name that the model says the field had before.
-        old_name = field.was or next(indexed_aliases, None)
-        names = stored_names[field.names] = (*parent, old_name if old_name and has_rows else field.names[-1])
-        stored = _as_stored_field(field, names, sparse=has_rows and not field.required)
-        if field.required:
-            stored = replace(stored, required="declared" if has_rows else "enforced")
-        if old_name and not has_rows:
-            stored = replace(stored, earlier_names=(old_name,))
-        path = indexed.get(names)
-        if path and not _expects_type(path, field.type):
-            stored = replace(stored, type=_type_at(path))
-        fields.append(stored)
-    return tuple(fields)
-
-
-def with_sparse(fields: Fields, lacked: Collection[StoredField]) -> Fields:
-    """Return the fields, with those in `lacked` marked as missing from some rows."""
-    return tuple(replace(field, missing_from_some_rows=True) if field in lacked else field for field in fields)
-
-
-def same_default(field: DeclaredField, stored: StoredField) -> bool:
-    """Tell whether the model's default is the value of the rows that lack the field, if perhaps as a wider number."""
-    defaults = (field.default, stored.default)
-    if field.type != stored.type and {field.type, stored.type} <= {"int", "float", "decimal"}:
-        with suppress(InvalidOperation):
-            return len({Decimal(default.strip('"')) for default in defaults}) == 1
-    return bool(field.default) and field.default == stored.default
-
-
-def replaced_inner_defaults(field: DeclaredField, stored: StoredField) -> dict[str, str]:
-    """Return the recorded defaults, by `Class.field`, for which the models in a dict or a union now have others."""
-    replaced = dict(set(stored.inner_defaults) - set(field.inner_defaults))
-    optional = domains.optional_inner_fields(field.annotated) if replaced else ()
-    return {name: default for name, default in replaced.items() if name in optional}
-
-
-def as_used_by(field: DeclaredField, stored: StoredField) -> StoredField:
-    """Return a stored field with what the record must learn from any model that uses it, even to read."""
-    inner_defaults = dict(field.inner_defaults) | dict(stored.inner_defaults)  # the first stays
-    return reused_names.with_declaration(field, replace(stored, inner_defaults=tuple(sorted(inner_defaults.items()))))
-
-
-def in_format(fields: Fields, format_number: int) -> Fields:
-    """Return the fields without the members that a record of this format cannot have."""
-    if format_number == FORMAT:
-        return fields
-    fields = tuple(replace(stored, is_removed=False, is_left_out=False, other_defaults=()) for stored in fields)
-    return tuple(replace(stored, domain=None, inner_defaults=(), inner_fields=()) for stored in fields)
-
-
-def matches_fields(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:
-    """Tell whether an index or a constraint reads the rows with these fields' names, types and, if asked, defaults."""
-    by_names = {field.names: field for field in fields}
-    return all(_path_matches(part, by_names, defaults) for path in item.paths for part in path.parts)
-
-
-def _path_matches(path: Path, by_names: dict[Names, StoredField], compare_defaults: bool) -> bool:
-    """Tell whether each step of a path is a stored field, and the last has the type that the path expects."""
-    names: Names = ()
-    for step, default in zip(path.steps, path.defaults or ("null",) * len(path.steps), strict=True):
-        if step == EACH:
-            continue
-        names += (step,)
-        field = by_names.get(names)
-        if field is None:
-            return False
-        if compare_defaults and field.may_lack and default != indexed_default(field):
-            return False
-    last = by_names[names]
-    return _expects_type(path, last.changing_to_type or last.type)
-
-
-def misses_older_rows(item: Index | Rule, fields: Fields) -> bool:
-    """Tell whether an index or a constraint matches the fields in all but the value it gives rows that lack one."""
-    return matches_fields(item, fields, defaults=False) and not matches_fields(item, fields)
-
-
-def reads_field(item: Index | Rule, field: StoredField) -> bool:
-    """Tell whether an index or a constraint reads the field, or one that is embedded in it."""
-    fields_read = [part.names for path in item.paths for part in path.parts]
-    return any(names[: len(field.names)] == field.names for names in fields_read)
-
-
-def _was_required_in_format_2(stored: StoredField) -> bool:
-    """Tell whether a field from before format 3 has no default, and no program has yet written without it."""
-    # Only format 3 records a `domain`.
-    return stored.domain is None and not (stored.default or stored.has_default_factory or stored.may_lack)
-
-
-def _domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | None:
-    """Return what the rows may hold once this model has written some."""
-    # A domain describes the values that a field allows within its type, such as None or an enum's members.
-    if stored.domain is None:
-        return None
-    wider = domains.union(stored.domain, field.domain)
-    # Otherwise a migration narrowed it, and only a migration may widen it again.
-    if not stored.was_narrowed_by_migration:
-        return wider
-    # With `replaces_none`, models that allow no None read their default instead, so a None does no harm.
-    nullable = wider.nullable if stored.replaces_none else stored.domain.nullable
-    return replace(wider, nullable=nullable, members=stored.domain.members)
 
 
 class SchemaComparison:
@@ -220,7 +80,7 @@ class SchemaComparison:
                 continue
             stored = self._counterpart(field, parent)
             if stored is None:  # an embedded model that is new itself has had all its fields from the start
-                stored = _as_stored_field(field, (*parent, field.names[-1]), sparse=parent not in added)
+                stored = as_stored_field(field, (*parent, field.names[-1]), sparse=parent not in added)
                 added[stored.names] = stored
             self._stored_names[field.names] = stored.names
             self.field_pairs.append((field, stored))
@@ -347,7 +207,7 @@ class SchemaComparison:
     @property
     def required_but_lacked(self) -> list[StoredField]:
         """Return the fields that the model lacks, and that another program cannot do without."""
-        return [stored for stored in self.removed if stored.required or _was_required_in_format_2(stored)]
+        return [stored for stored in self.removed if stored.required or was_required_in_format_2(stored)]
 
     @property
     def has_same_shape(self) -> bool:
@@ -425,7 +285,7 @@ class SchemaComparison:
             stored,
             type=field.type if takes_wider_type else stored.type,
             has_custom_serializer=stored.has_custom_serializer or field.has_custom_serializer,
-            domain=_domain_after_writes(field, stored),
+            domain=domain_after_writes(field, stored),
         )
 
     def _writes_parent_of(self, stored: StoredField) -> bool:

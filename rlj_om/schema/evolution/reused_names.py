@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.evolution.stored_fields import DeclaredField, declared_fields, widens
 from rlj_om.schema.records.domains import undescribed_models
 from rlj_om.schema.records.record import InnerField, StoredField
@@ -20,6 +21,7 @@ from rlj_om.schema.tables.table import Table
 Marked = TypeVar("Marked", StoredField, InnerField)
 
 
+@cached_on_owner()
 def model_digest(table: Table) -> str:
     """Return a digest of the names, types and defaults of a model's fields, which tells releases apart."""
     fields = [(f.names, f.type, f.default, f.required, sorted(f.inner_fields.items())) for f in declared_fields(table)]

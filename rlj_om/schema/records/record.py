@@ -249,6 +249,9 @@ class StoredField(Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES)
         return ".".join(self.names)
 
 
+Fields = tuple[StoredField, ...]
+
+
 class RetiredName(Struct, frozen=True, omit_defaults=True):
     """A name that a field has given up, and that another may take. The feed's older entries still have it."""
 
