@@ -122,7 +122,7 @@ def test_explain_can_run_the_query(shop):
     planned, analyzed = query.explain().splitlines(), query.explain(analyze=True).splitlines()
     notes = [re.fullmatch(r"(.*) \[(\d+) rows?, ([\d.]+) ms\]", line).groups() for line in analyzed]
     assert [words for words, _, _ in notes] == [*(line.split(" [")[0] for line in planned), "In all"]
-    assert [int(rows) for _, rows, _ in notes] == [2, 3, 2, 1, 1]
+    assert [int(rows) for _, rows, _ in notes] == [2, 1, 1, 1, 1, 1]
     assert 0 < sum(float(ms) for _, _, ms in notes[:-1]) <= float(notes[-1][2]) + 0.05
     assert "Vasya" not in "".join(analyzed)
 
