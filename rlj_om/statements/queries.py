@@ -38,6 +38,9 @@ from rlj_om.wire.effects import Emit, Op
 
 _CONNECTIVES: dict[type[Expression], type[nodes.And | nodes.Or]] = {Conjunction: nodes.And, Disjunction: nodes.Or}
 MAX_ROWS_IN_MEMORY = 250_000  # rows that the planner may sort, group or join in memory. SQLite has files for more
+_ROWS_WORTH_A_SEEK = 25  # in an average group. Smaller groups are read whole
+_FEW_GROUPS = 100  # which are sought however small they are
+_MOST_GROUPS_IN_AN_INDEX = 1900  # that one script lists, with room for changed rows; see lua/read/summary.lua
 
 OptionalSnapshot = Snapshot | None
 Parameters = Sequence[Any] | Mapping[str, Any]
@@ -158,7 +161,8 @@ def first_of_each_group(
 ) -> Op[Condition]:
     """Return a condition that keeps the first rows of each group of a query on one model, by seeking their keys.
 
-    `other_name` is an alias of the model. The condition also keeps the groups that have a NULL, whole.
+    `other_name` is an alias of the model. The condition also keeps the groups that have a NULL, whole. It keeps
+    every row if the groups are so many that reading them costs less.
     """
     source, outer = query._spec.root, source_of(other_name)
     columns = [field._term for field in group]
@@ -168,9 +172,13 @@ def first_of_each_group(
     within_groups = [test for test in logic.conjuncts(query._spec.where) if set(nodes.columns_in(test)) - set(columns)]
     group_rows = query._copy_as(type(query), where=tuple(within_groups)).where(*same_group)
     first_keys = group_rows.sort_by(*order).limit(count).select(Expr(source.key))
-    groups = Rows[Any](renamed(query._spec, source, outer))
+    [table_size] = (yield from sizes([source.table.model], snapshot)).values()
+    most_groups = min(max(int(table_size) // _ROWS_WORTH_A_SEEK, _FEW_GROUPS), _MOST_GROUPS_IN_AN_INDEX)
+    groups = Rows[Any](renamed(query._spec, source, outer)).limit(most_groups + 1)
     catalog, bound = groups._bound_query(group=outer_columns, select=(first_keys._subquery(nodes.ValueSet),))
     rows = yield from answers.rows(catalog, bound._replace(snapshot=snapshot))
+    if len(rows) > most_groups:
+        return truth(True)
     is_first = logic.membership(source.key, set().union(*(keys for (keys,) in rows)))
     in_no_group = [
         nodes.IsNull(column)

@@ -8,6 +8,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, Rollup, func
+from rlj_om.statements import queries
 
 LOTS, BIDS = 40, 800
 PARENTS = "from lot left join bid on bid.lot = lot.id"
@@ -89,6 +90,16 @@ def test_a_page_of_parents_reads_only_their_children(auction):
     with rlj_om.trace() as calls:
         assert [(lot.id, total) for lot, total in page.all()] == list(zip(keys, sums, strict=True))
     assert calls[0].rows_read <= len(keys) + 1 + sum(children)
+
+
+def test_many_small_groups_are_read_whole(auction, monkeypatch):
+    models, oracle = auction
+    monkeypatch.setattr(queries, "_FEW_GROUPS", 3)
+    monkeypatch.setattr(queries, "_ROWS_WORTH_A_SEEK", BIDS)
+    text = "select lot, buyer, max(amount) from bid group by lot"
+    with rlj_om.trace() as calls:
+        assert rlj_om.sql(text, models=models) == oracle.execute(text).fetchall()
+    assert BIDS <= calls[0].rows_read <= BIDS + 20
 
 
 def test_a_conditional_sum_of_floats_is_rounded_only_once(each_backend):

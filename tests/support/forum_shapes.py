@@ -158,6 +158,9 @@ STATEMENTS = {
     # Aggregates, windows and recursion
     "count": "select count(*) from topic",
     "end with a function's test": "select max(created) from topic where {topics} and views % 2 = 0",
+    "columns beside an end": "select views, max(id) from topic where board = {board}",
+    "conditional sums": "select sum(iif(state = 'open', views, 0)), count(*) filter (where views > 50) "
+    "from topic where {few}",
     "distinct count": "select count(distinct author) from topic where {topics}",
     "distinct": "select distinct state from topic",
     "count of distinct values": "select count(*) from (select distinct board from topic)",
