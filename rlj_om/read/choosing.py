@@ -126,9 +126,7 @@ class Contest:
         tables = {store: [measuring.add(shard, None) for shard in store.shards] for store in stores}
         roots, offers = {}, []
         for plan in self._candidates:
-            path = plan.root.access
-            parts = None if path.reads_every_row or path.parts_within_radius else path.parts(params)
-            roots[plan.root] = [measuring.add(shard, parts) for shard in plan.root.shards(params)]
+            roots[plan.root] = measuring.add_root(plan.root, params)
             lookups = first_lookups(plan, execution, self._counting) if reads_first_page else []
             if len(lookups) == 1 and len(execution.snapshot.slots) == 1:
                 offers.append((Start(plan, lookups), self._program(execution, plan, lookups[0], roots[plan.root][0])))

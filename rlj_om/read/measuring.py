@@ -12,7 +12,6 @@ from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.expr.compile import Params
-from rlj_om.plan import access
 from rlj_om.plan.steps import ReadStep
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.scripts.read_protocol import Measurement, ReadProgram, ReadReply
@@ -57,7 +56,7 @@ class Measuring:
     def add_root(self, root: ReadStep, params: Params) -> list[int]:
         """Ask for the size of a plan's first lookup. Return its number for each shard."""
         path = root.access
-        parts = None if path.rank == access.ALL or path.parts_within_radius else path.parts(params)
+        parts = None if path.reads_every_row or path.parts_within_radius else path.parts(params)
         return [self.add(shard, parts) for shard in root.shards(params)]
 
     def run(self, programs: list[ReadProgram]) -> Op[ReadReply | None]:
