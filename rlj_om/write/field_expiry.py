@@ -45,9 +45,7 @@ class ExpireField(Intent):
             self.result = NO_FIELD
             return
         self._check_is_same_row(draft)
-        # A field that has expired since the model was read is no sign of another row.
-        lasting = [column for column in self.table.fields if members_holding(self.codec, current, column.names[0])]
-        self._check_is_as_seen(draft, current, lasting, "Read it again, in an @atomic function.")
+        self._check_has_not_lapsed(draft, current)
         old_deadline = current.field_deadlines.get(members[0])
         others = {name: deadline for name, deadline in current.field_deadlines.items() if name not in members}
         if self.seconds is None:

@@ -219,23 +219,18 @@ class Intent:  # not an ABC, which would make isinstance() slow
         """Return the row as the model last saw it, which may have been in an earlier write of this draft."""
         return draft.rows_seen_by_models.get((id(self.model), self.key), self.origin)
 
-    def _check_has_not_lapsed(self, draft: Draft, seen: Doc) -> None:
-        """Raise ConflictError if the row that the model has seen was due to expire by now, and another is stored.
+    def _check_has_not_lapsed(self, draft: Draft, current: Doc | None) -> None:
+        """Raise ConflictError if the row that the model has seen was due to expire by now, and `current` is another.
 
         That may be a successor whose fields are all the same, which cannot be told from a row that was renewed.
         """
-        deadline, stored = seen.deadline, draft.known[self.store][self.key]
-        is_as_read = deadline and self.origin and self.origin.deadline == deadline  # and not as this draft has set it
-        if deadline and is_as_read and stored and stored.deadline != deadline and draft.has_passed(deadline):
-            raise lapsed_error(self.table, self.primary_key)
-
-    def _check_is_as_seen(self, draft: Draft, current: Doc, columns: Collection[Column], remedy: str) -> None:
-        """Raise ConflictError if the row differs in these columns from what its model has seen, or may be another."""
         seen = self._row_seen_by_model(draft)
-        if seen and seen is not current:
-            if column := self._differing_column(seen, current, columns):
-                raise self._conflict_error(column, remedy)
-            self._check_has_not_lapsed(draft, seen)
+        if not (current and seen and seen is not current and (deadline := seen.deadline)):
+            return
+        stored = draft.known[self.store][self.key]
+        is_as_read = self.origin and self.origin.deadline == deadline  # and not as this draft has set it
+        if is_as_read and stored and stored.deadline != deadline and draft.has_passed(deadline):
+            raise lapsed_error(self.table, self.primary_key)
 
     def _not_found_error(self) -> NotFoundError:
         """Return the error for a row that is not there: DeletedError if the model was read from it."""
@@ -346,8 +341,9 @@ class Save(Intent):
         if origin and origin is not current and not (self.force or self.nx):
             if not current:
                 raise self._not_found_error()
-            remedy = "Read it again, update() just your fields, or save(force=True)."
-            self._check_is_as_seen(draft, current, self.table.fields, remedy)
+            if column := self._differing_column(origin, current, self.table.fields):
+                raise self._conflict_error(column, "Read it again, update() just your fields, or save(force=True).")
+            self._check_has_not_lapsed(draft, current)
         doc = self._with_insert_times(current) if self.insert_time_fields else self.doc
         ttl = self.ttl
         if ttl is None and not current and self.table.meta.ttl is not None:
@@ -429,8 +425,7 @@ class Delete(Intent):
     """The intent to delete a row, and to apply `on_delete` to its children.
 
     `watched` has the columns by which a query picked the row.
-    With `raise_if_changed`, the row must be as its model was read. So must one that has or had a time to live, since
-    its key may have passed to another row with nobody deleting it.
+    With `raise_if_changed`, the row must be as its model was read.
     """
 
     may_need_memory = False
@@ -448,12 +443,11 @@ class Delete(Intent):
     def apply(self, draft: Draft) -> None:
         """Delete the row in the draft, and set `result` to the number of rows deleted, 0 or 1."""
         current = draft.get(self.store, self.key)
-        is_in_doubt = self.raise_if_changed or current is not self.origin
-        if is_in_doubt and (origin := self._row_seen_by_model(draft)):
-            may_be_successor = current and (origin.deadline or current.deadline)
-            if self.raise_if_changed or (may_be_successor and self.watched is None):
-                self._check_unchanged(draft, origin, current)
-        if self.watched is not None:
+        if self.raise_if_changed and (origin := self._row_seen_by_model(draft)):
+            self._check_unchanged(draft, origin, current)
+        if self.watched is None:
+            self._check_has_not_lapsed(draft, current)
+        else:
             stored = draft.known[self.store][self.key]
             if not stored or (self.origin and self._differing_column(self.origin, stored, self.watched)):
                 raise RowNoLongerMatches
@@ -471,8 +465,6 @@ class Delete(Intent):
         columns = [self._differing_column(origin, doc, self.table.fields) for doc in (current, stored) if doc]
         if all(columns) and columns[0]:
             raise self._conflict_error(columns[0], "Read it again, or delete it by its key.")
-        if current:
-            self._check_has_not_lapsed(draft, origin)
 
     def settle(self) -> None:
         if self.model is not None:  # it is now like a new one, and can be saved again
@@ -480,10 +472,10 @@ class Delete(Intent):
 
 
 class Expire(Intent):
-    """The intent to set a row's time to live, or with None to clear it. The row must be as its model has seen it."""
+    """The intent to set a row's time to live, or with None to clear it."""
 
     may_need_memory = False  # it is a way to free memory
-    _written: Doc | None = None  # the row with its new deadline, if the model is to remember that
+    _remembered: Doc | None = None  # the row as its model was read, but with the new deadline
 
     def __init__(self, table: Table, model: Any, seconds: float | None) -> None:
         super().__init__(table, table.key.of(model), model)
@@ -498,21 +490,27 @@ class Expire(Intent):
         self._check_is_same_row(draft)
         if not current.data:
             raise SchemaError(f"{self.table.name} {self.key} is not a JSON object. Replace or delete it.")
-        self._check_is_as_seen(draft, current, self.table.fields, "Read it again, in an @atomic function.")
-        if self.seconds is None:
-            doc = self.store.edited(current, {}, without=document.EXPIRES)
-            doc.clears_ttl = True
-        elif self.seconds <= 0:
+        self._check_has_not_lapsed(draft, current)
+        if self.seconds is not None and self.seconds <= 0:
             draft.delete(self.store, self.key, self.orphans.cleared)
             return
+        deadline = None if self.seconds is None else draft.deadline_in(self.seconds)
+        doc = self._with_deadline(current, deadline)
+        if deadline is None:
+            doc.clears_ttl = True
         else:
-            doc = self.store.edited(current, {document.EXPIRES: draft.deadline_in(self.seconds)})
             draft.end(self.store, doc)
         draft.put(self.store, self.key, doc)
-        self._written = doc if self._row_seen_by_model(draft) else None
-        if self._written:
-            draft.rows_seen_by_models[id(self.model), self.key] = doc
+        # The model learns the new deadline alone, so that saving it still conflicts with other writers' changes.
+        if seen := self._row_seen_by_model(draft):
+            self._remembered = doc if seen is current else self._with_deadline(seen, deadline)
+            draft.rows_seen_by_models[id(self.model), self.key] = self._remembered
+
+    def _with_deadline(self, doc: Doc, deadline: int | None) -> Doc:
+        if deadline is None:
+            return self.store.edited(doc, {}, without=document.EXPIRES)
+        return self.store.edited(doc, {document.EXPIRES: deadline})
 
     def settle(self) -> None:
-        if self._written:
-            self.table.codec.remember(self.model, self._written.text, self.store.identity)
+        if self._remembered:
+            self.table.codec.remember(self.model, self._remembered.text, self.store.identity)

@@ -66,8 +66,8 @@ class Update(Intent):
             raise self._conflict_error(
                 column, f"Read it again, or compute it in place, as in {column.path}={column} + 1."
             )
-        if origin and origin is not current and self.watched and not self.by_query:
-            self._check_has_not_lapsed(draft, origin)
+        if self.watched and not self.by_query:
+            self._check_has_not_lapsed(draft, current)
         if (self.store, current.text) != self._computed_from:  # another try computes only the rows that changed
             self._compute(current)
         self.doc = self._with_field_ttls(draft, self._made) if self.table.triggers.field_ttls else self._made

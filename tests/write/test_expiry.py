@@ -94,7 +94,7 @@ def test_writes_keep_the_time_to_live_until_persist(shop):
     Client.find().update(email="b")
     Client(id=1).save()
     assert is_expiring(shop, client)
-    Client.get(1).persist()
+    client.persist()
     assert not is_expiring(shop, client)
 
 

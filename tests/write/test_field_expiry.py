@@ -96,12 +96,11 @@ def test_every_write_keeps_the_deadlines(each_backend):
         lambda: row.update(token="u"),
         lambda: Session.find().update(credit=Session.credit + 1),
         Session(pk="a", userid=1, token="v", note="m").save,
-        lambda: Session.get("a").expire(900),
+        lambda: row.expire(900),
         lambda: rlj_om.rewrite(Session, lambda values: values | {"note": "rewritten"}),
     ):
         write()
         assert (490 < row.field_ttl("token") <= 500, 190 < row.field_ttl("note") <= 200, row.ttl() > 800) == (1, 1, 1)
-    row.refresh()
     row.persist()
     assert (row.persist_field("note"), row.persist_field("note"), row.field_ttl("token") > 490) == (1, -1, True)
 

@@ -9,13 +9,13 @@ from rlj_om import ConflictError, DeletedError, Field, HashModel, trace, transac
 from tests.support.hash_models import base
 
 WRITES = {
-    "expire": lambda hold: hold.expire(5),
+    "expire": lambda hold: hold.expire(300),
     "expire at once": lambda hold: hold.expire(0),
     "persist": lambda hold: hold.persist(),
     "apersist": lambda hold: asyncio.run(hold.apersist()),
     "delete": lambda hold: hold.delete(),
     "delete_many": lambda hold: type(hold).delete_many([hold]),
-    "save": lambda hold: hold.save(ttl=5),
+    "save": lambda hold: hold.save(ttl=300),
     "update": lambda hold: hold.update(note="late"),
     "expire_field": lambda hold: hold.expire_field("note", 0),
     "persist_field": lambda hold: hold.persist_field("note"),
@@ -57,13 +57,15 @@ def test_a_lapsed_hold_leaves_its_successor_alone(Hold, successor):
         assert_refused(write, anns, later)
 
 
-def test_so_does_one_that_was_ended_early(Hold):
-    anns = Hold.create(seat=1, holder="Ann", ttl=600)
-    Hold.delete(1)
-    bobs = Hold.create(seat=1, holder="Bob", ttl=600)
-    for name in [name for name in WRITES if name != "update"]:  # that minds only the fields that it sets
-        assert_refused(WRITES[name], anns, bobs)
-    assert (Hold.delete(1), anns.delete()) == (1, 0)
+@pytest.mark.parametrize("name", ["expire", "persist", "expire_field"])
+def test_a_live_row_is_renewed_beside_other_writers_whose_changes_stay(Hold, name):
+    session = Hold.create(seat=1, ttl=600)
+    Hold.get(1).update(hits=1)
+    WRITES[name](session)
+    with pytest.raises(ConflictError):
+        session.save()
+    assert Hold.get(1).hits == 1
+    assert session.delete() == 1
 
 
 def test_a_computed_update_does_not_make_the_successor_the_models_own(Hold):

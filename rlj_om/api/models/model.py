@@ -271,7 +271,7 @@ class RedisModel(ReadableModel):
     def delete(cls, pk: Any = None, pipeline: Any = None) -> int:
         """Delete a row, as `order.delete()` or `Order.delete(pk)`. Return 1, or 0 if there was no such row.
 
-        Given a model of a row with a time to live, it raises ConflictError if that row has changed since it was read.
+        Given a model whose own deadline has passed, it raises ConflictError, since the row may now be another.
         """
         return _now_or_queued(changes.delete(table_of(cls), pk), pipeline) or 0
 
@@ -299,7 +299,7 @@ class RedisModel(ReadableModel):
     def expire(self, num_seconds: Seconds, pipeline: Any = None) -> None:
         """Have the row vanish after this long. A row that has children cannot.
 
-        If the row has changed since this model was read, it raises ConflictError, as `save` does.
+        If this model's own deadline has passed, it raises ConflictError, since the row may now be another.
         """
         _now_or_queued(changes.expire(self, num_seconds), pipeline)
 
@@ -308,7 +308,7 @@ class RedisModel(ReadableModel):
         await arun(changes.write_intents(changes.expire(self, num_seconds)))
 
     def persist(self) -> None:
-        """Clear the row's time to live. If the row has changed since this model was read, raise ConflictError."""
+        """Clear the row's time to live. It raises ConflictError where `expire` would."""
         run(changes.write_intents(changes.expire(self, None)))
 
     async def apersist(self) -> None:
