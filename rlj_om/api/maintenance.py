@@ -4,7 +4,6 @@ Given no models, all but `rewrite` and `drop` work on every model. Outside a ten
 """
 
 import inspect
-from collections.abc import Collection
 from typing import Any, get_args
 
 from rlj_om.api.connection import catalog_of
@@ -19,7 +18,6 @@ from rlj_om.maintenance import ownership
 from rlj_om.maintenance import status as describing
 from rlj_om.maintenance.checking import check as checking
 from rlj_om.maintenance.migrating import migrate as migrating
-from rlj_om.maintenance.migrating import renamings
 from rlj_om.maintenance.migrating import rewrite as rewriting
 from rlj_om.maintenance.migrating.pending import pending
 from rlj_om.maintenance.migrating.rewrite import IfUnsure
@@ -43,16 +41,12 @@ def refuse_in_transaction(call: str) -> None:
         )
 
 
-def _migrate(
-    models: tuple[type[Any], ...], drop: bool, dry_run: bool, removed: Collection[str], progress: Progress | None
-) -> Op[list[str]]:
-    renamings.require_list(removed)
+def _migrate(models: tuple[type[Any], ...], drop: bool, dry_run: bool, progress: Progress | None) -> Op[list[str]]:
     chosen_tenant = current_tenant()
 
     def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[list[str]]:
         if not (yield from ownership.may_migrate(catalog, table, chosen_tenant, drop)):
             return []
-        yield from catalog.with_retries(lambda: renamings.refuse_for_table(catalog, table, removed))
         if dry_run:
             return (yield from pending(catalog, table, drop))
         steps = yield from migrating.migrate(catalog, table, drop, report)
@@ -166,33 +160,23 @@ async def astored_models(*models: type[Any]) -> list[Any]:
 
 
 def migrate(
-    *models: type[Any],
-    drop: bool = False,
-    dry_run: bool = False,
-    removed: Collection[str] = (),
-    progress: Progress | None = None,
+    *models: type[Any], drop: bool = False, dry_run: bool = False, progress: Progress | None = None
 ) -> list[str]:
     """Bring live tables up to date with their models. Return the steps, in words.
 
     `drop` says that no program with an older model is running. Only then is an index or a constraint that a model
     lacks removed, or a change made that would break such a program. `dry_run` names those changes.
     If stored rows break a new constraint, it is not added, and IntegrityError lists them in `problems`.
-    A new field in the place of one that the model lacks may be a renaming with no `was`, and is refused. `removed`
-    names, as `Model.field`, the fields that were not renamed.
     `progress(what, rows)` is called as the work goes on.
     """
-    return run(_migrate(models, drop, dry_run, removed, progress))
+    return run(_migrate(models, drop, dry_run, progress))
 
 
 async def amigrate(
-    *models: type[Any],
-    drop: bool = False,
-    dry_run: bool = False,
-    removed: Collection[str] = (),
-    progress: Progress | None = None,
+    *models: type[Any], drop: bool = False, dry_run: bool = False, progress: Progress | None = None
 ) -> list[str]:
     """Do as `migrate` does, without blocking the event loop."""
-    return await arun(_migrate(models, drop, dry_run, removed, progress))
+    return await arun(_migrate(models, drop, dry_run, progress))
 
 
 def check(*models: type[Any], repair: bool = False, progress: Progress | None = None) -> list[Problem]:

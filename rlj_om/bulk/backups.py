@@ -22,9 +22,8 @@ from rlj_om.catalog import inventory
 from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import QueryError, SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.backup import dump as dumping
-from rlj_om.maintenance.backup import restore_marks
+from rlj_om.maintenance.backup import renamings, restore_marks
 from rlj_om.maintenance.backup.restore import Restore
-from rlj_om.maintenance.migrating import renamings
 from rlj_om.maintenance.steps.jobs import Progress
 from rlj_om.maintenance.steps.violations import constraint_error
 from rlj_om.schema import tenants

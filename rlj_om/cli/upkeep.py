@@ -17,9 +17,8 @@ from rlj_om.cli.tail import tail
 @click.argument("models", nargs=-1)
 @click.option("--drop", is_flag=True, help="Also make the changes that need older programs to have stopped.")
 @click.option("--dry-run", is_flag=True, help="List the steps, and say which would break running programs.")
-@click.option("--removed", multiple=True, metavar="MODEL.FIELD", help="A field that was removed, not renamed.")
 @click.pass_obj
-def migrate(project: UserProject, models: tuple[str, ...], drop: bool, dry_run: bool, removed: tuple[str, ...]) -> None:
+def migrate(project: UserProject, models: tuple[str, ...], drop: bool, dry_run: bool) -> None:
     """Bring rows, indexes and constraints up to date with the models, on live tables.
 
     \b
@@ -31,7 +30,7 @@ def migrate(project: UserProject, models: tuple[str, ...], drop: bool, dry_run: 
     for model in project.models_named_or_all(models):
         try:
             with progress() as report:
-                done = rlj_om.migrate(model, drop=drop, dry_run=dry_run, removed=removed, progress=report)
+                done = rlj_om.migrate(model, drop=drop, dry_run=dry_run, progress=report)
         except (rlj_om.SchemaError, rlj_om.IntegrityError) as refusal:
             refusals.append(str(refusal))  # one tenant's rows must not keep the later tables from all the others
             continue

@@ -71,25 +71,11 @@ def test_nor_does_it_while_the_older_release_may_be_running(lone, fields):
     assert model(Base, size=(int, Field(5, was="size"))).get(1).size == 7
 
 
-def test_a_migration_refuses_what_may_be_a_renaming_without_was(lone, terminal):
-    Base = lone.base()
-    Unlike = model(Base, day=(datetime | None, None))
-    Old, New = model(Base, fine=(int, 0)), model(Base, penalty=(int, 0))
-    Old(id=1, fine=7).save()
-    before = record_of(lone, Old)
-    for options in ({}, {"drop": True}, {"dry_run": True}):
-        with pytest.raises(SchemaError, match=r"lacks penalty.*was=.*removed=\['Thing.fine'\]"):
-            rlj_om.migrate(New, **options)
-    assert record_of(lone, Old) == before and rlj_om.migrate(Unlike, dry_run=True) == []
-    assert "Up to date" in terminal(New)("migrate", "--removed", "Thing.fine")
-    assert rlj_om.migrate(New) == [] and (New.get(1).penalty, Old.get(1).fine) == (0, 7)
-
-
 def test_a_migration_refuses_any_new_model_that_has_the_name(lone):
     Base = lone.base()
     model(Base, size=(int, 0))(id=1, size=7).save()
     Without, New = model(Base, colour=(str, "")), model(Base, colour=(str, ""), size=(int, 0))
-    rlj_om.migrate(Without, removed=["Thing.size"])
+    rlj_om.migrate(Without)
     with pytest.raises(SchemaError, match=r"removed.*was='size'"):
         rlj_om.migrate(New)
     rlj_om.rewrite(Without, lambda old: {"id": old["id"]})

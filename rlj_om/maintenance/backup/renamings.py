@@ -1,20 +1,17 @@
-"""Refuses a model that may have renamed a field without `was`, since the field would then read as its default.
+"""Refuses to restore into a model that may have renamed a field without `was`, which would read as its default.
 
-Such a model lacks a recorded field, and has one that the record lacks. The caller names, as `Model.field`, the fields
+Such a model lacks a dumped field, and has one that the dump lacks. The caller names, as `Model.field`, the fields
 that were `removed` and not renamed.
 """
 
 from collections.abc import Collection
 
-from rlj_om.catalog.row_counts import has_rows
-from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, SchemaError
 from rlj_om.schema.evolution.fit import RemovedField, SchemaComparison
-from rlj_om.schema.evolution.reused_names import added_inner_fields, model_digest
+from rlj_om.schema.evolution.reused_names import added_inner_fields
 from rlj_om.schema.evolution.stored_fields import widens
 from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
-from rlj_om.wire.effects import Op
 
 
 def require_list(removed: Collection[str]) -> None:
@@ -24,22 +21,15 @@ def require_list(removed: Collection[str]) -> None:
 
 
 def refuse_for_dump(table: Table, dumped: TableRecord, removed: Collection[str]) -> None:
-    """Raise SchemaError if any new field may hold what a dumped one did. A dump may be many releases old."""
+    """Raise SchemaError if a new field may hold what a dumped one did. A dump may be many releases old."""
     comparison = SchemaComparison(table, dumped)
-    if comparison.added and (unread := _unexplained(comparison, removed)):
-        raise _refusal(comparison, unread, holder="dump", command="restore")
-
-
-def refuse_for_table(catalog: Catalog, table: Table, removed: Collection[str]) -> Op[None]:
-    """Raise SchemaError if a new field takes the place of one that the table has, and could hold its values."""
-    catalog.forget(table.prefix)
-    store = yield from catalog.load(table.prefix)
-    if not store or store.record.closed_for or model_digest(table) in store.record.migrated_models:
-        return
-    comparison = SchemaComparison(table, store.record)
     unread = [field for field in _unexplained(comparison, removed) if _has_likely_successor(comparison, field)]
-    if unread and (yield from has_rows(store)):
-        raise _refusal(comparison, unread, holder="table", command="migrate")
+    if names := [f"{table.name}.{field}" for field in unread]:
+        raise SchemaError(
+            f"The model lacks the dump's {', '.join(names)}, and the dump lacks {', '.join(comparison.added)}. Nothing "
+            "was changed. If a field was renamed, give it its old name with Field(was=...). If it was removed, or a "
+            f"rewrite is to move its values, pass removed={names!r}, or --removed with each name to `rlj restore`."
+        )
 
 
 def _unexplained(comparison: SchemaComparison, removed: Collection[str]) -> list[RemovedField]:
@@ -58,13 +48,4 @@ def _has_likely_successor(comparison: SchemaComparison, lacked: RemovedField) ->
         new.names[:-1] == old.names[:-1] and (new.type == old.type or widens(old.type, new.type))
         for declared, new in comparison.field_pairs
         if new not in comparison.recorded and not declared.computed  # a validator may make it from the old field
-    )
-
-
-def _refusal(comparison: SchemaComparison, unread: list[RemovedField], holder: str, command: str) -> SchemaError:
-    names = [f"{comparison.table.name}.{field}" for field in unread]
-    return SchemaError(
-        f"The model lacks the {holder}'s {', '.join(names)}, and the {holder} lacks {', '.join(comparison.added)}. "
-        "Nothing was changed. If a field was renamed, give it its old name with Field(was=...). If it was removed, or "
-        f"a rewrite is to move its values, pass removed={names!r}, or --removed with each name to `rlj {command}`."
     )
