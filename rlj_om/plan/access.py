@@ -150,8 +150,7 @@ def _range_path(store: Store, column: Column, tests: list[Restriction]) -> Acces
             index, [(op, params[number]) for op, number in limits], match.rows(params) if match else []
         )
 
-    # A row that another library has replaced keeps its old entry, also once it is ours again.
-    once = _has_primary_key_set(store) and not (column.many or store.shares_rows)
+    once = _has_one_entry_for_each_row(store) and not column.many
     lookup = match.rows if match and match.index.index == index else parts
     return AccessPath(f"a range of {describe_index(store, index)}", RANGE, lookup, conditions, names_rows_once=once)
 
@@ -330,6 +329,11 @@ def _has_primary_key_set(store: Store) -> bool:
     return bool(store.index("order", store.key_path))
 
 
+def _has_one_entry_for_each_row(store: Store) -> bool:
+    """Tell whether an index of one value names no row twice. One that another library replaced keeps its old entry."""
+    return _has_primary_key_set(store) and not store.shares_rows
+
+
 def full_scan(store: Store) -> AccessPath:
     """Return the path that reads every row."""
     return AccessPath(
@@ -343,7 +347,10 @@ def scan_without_excluded(store: Store, conditions: Sequence[Predicate]) -> Acce
     Such a test may keep few rows or nearly all, so the path has the rank of a scan.
     """
     match = next(exclusion_matches(store, conditions), None)
-    return _path_from_match(match, ALL, "all but the excluded values in ") if match else full_scan(store)
+    if not match:
+        return full_scan(store)
+    path = _path_from_match(match, ALL, "all but the excluded values in ")
+    return replace(path, names_rows_once=_has_one_entry_for_each_row(store))
 
 
 def partition_selector(store: Store, conditions: Sequence[Predicate]) -> Callable[[Params], list[Shard]] | None:
