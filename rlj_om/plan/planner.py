@@ -119,8 +119,8 @@ def _can_be_measured(spec: Spec, stores: Stores) -> bool:
 def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFallbackPlan | None:
     """Return the plan with a fallback for an OR across tables or a `not exists`, if indexes start each listing."""
     unions = list(rewritings.with_listed_branches(spec, stores))
-    for listed, subqueries in unions or rewritings.with_listed_exclusions(spec):
-        plans = [plan_query(subquery.spec, stores, bare=True) for subquery in subqueries]
+    for listed, subqueries, other_lookups in unions or rewritings.with_listed_exclusions(spec):
+        plans = [plan_query(each, stores, bare=True) for each in (*(q.spec for q in subqueries), *other_lookups)]
         listing = [plan.candidates for plan in plans if isinstance(plan, PagedPlan)]
         if len(listing) < len(plans) or any(first.root.access.rank > access.RANGE for first, *_ in listing):
             continue

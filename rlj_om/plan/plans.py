@@ -96,7 +96,7 @@ class ListingFallbackPlan(RewritablePlan):
 
     spec: nodes.Spec
     subqueries: Sequence[nodes.Subquery]  # of that form, which are run first
-    subquery_candidates: list[list[PhysicalPlan]]
+    lookup_candidates: list[list[PhysicalPlan]]  # those of each subquery, and of each branch of the OR that needs none
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,16 @@ def _links(source: Source, conditions: Sequence[Predicate]) -> Iterator[_Link]:
 # Listing the rows that a condition on another table leads to
 
 
-def with_listed_branches(spec: Spec, stores: Stores) -> Iterator[tuple[Spec, list[ValueSet]]]:
-    """Yield forms of the query in which indexes of one table serve an OR across several, each with its new subqueries.
+class ListedForm(NamedTuple):
+    """A form of a query that has new uncorrelated subqueries."""
+
+    spec: Spec
+    subqueries: list[ValueSet]
+    other_lookups: list[Spec]  # the rows that it reads besides those to which the subqueries lead
+
+
+def with_listed_branches(spec: Spec, stores: Stores) -> Iterator[ListedForm]:
+    """Yield forms of the query in which indexes of one table serve an OR across several.
 
     So `order.ref == x or client.email == y` gains `order.ref == x or order.client in (select id from client where
     email == y)`. Once the subquery has run, that is a union of two lookups.
@@ -81,7 +89,11 @@ def with_listed_branches(spec: Spec, stores: Stores) -> Iterator[tuple[Spec, lis
         for union in unions:
             others = [condition for condition in where if condition is not node]
             original = [] if union.is_exact else [hide_from_planner(node)]
-            yield spec._replace(where=(*others, union.condition, *original)), [test.values for test in union.listed]
+            yield ListedForm(
+                spec._replace(where=(*others, union.condition, *original)),
+                [test.values for test in union.listed],
+                [Spec(union.target, where=(test,), select=(union.target.key,)) for test in union.unlisted],
+            )
 
 
 def _is_across_tables(node: Or) -> bool:
@@ -96,6 +108,7 @@ class _Union(NamedTuple):
     target: Source
     condition: Predicate
     listed: list[InQuery]  # its tests against subqueries
+    unlisted: list[Predicate]  # the branches that have none
     is_exact: bool  # it holds nowhere else
 
 
@@ -118,7 +131,8 @@ def _union_on(target: Source, node: Or, spec: Spec, stores: Stores) -> _Union | 
         else:
             is_exact &= not others
         branches.append(combine(And, own))
-    return _Union(target, combine(Or, branches), listed, is_exact) if listed else None
+    unlisted = [branch for branch in branches if not has_subquery(branch)]
+    return _Union(target, combine(Or, branches), listed, unlisted, is_exact) if listed else None
 
 
 def _listing(column: Column, values: Column, rows: Spec) -> InQuery:
@@ -156,8 +170,8 @@ def _joined_as_listings(target: Source, tests: Sequence[Predicate], spec: Spec, 
                     paths.append(path._replace(joins=(*path.joins, join)))
 
 
-def with_listed_exclusions(spec: Spec) -> Iterator[tuple[Spec, list[ValueSet]]]:
-    """Yield the query with `x not in (select y)` for a `not exists(y == x)`, and the new subquery."""
+def with_listed_exclusions(spec: Spec) -> Iterator[ListedForm]:
+    """Yield the query with `x not in (select y)` for a `not exists(y == x)`."""
     where = conjuncts(spec.where)
     for node in where:
         if isinstance(node, Not) and isinstance(node.part, Exists):
@@ -165,7 +179,7 @@ def with_listed_exclusions(spec: Spec) -> Iterator[tuple[Spec, list[ValueSet]]]:
                 for test in _exists_as_listing(target, node.part):
                     if isinstance(test.term, Column) and not test.term.nullable:  # NULL is in no list, nor out of it
                         changed = tuple(Not(test) if condition is node else condition for condition in where)
-                        yield spec._replace(where=changed), [test.values]
+                        yield ListedForm(spec._replace(where=changed), [test.values], other_lookups=[])
 
 
 def _inner_sources(spec: Spec) -> list[Source]:

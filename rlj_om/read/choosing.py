@@ -199,16 +199,17 @@ class Ceiling:
 
     def __init__(self, plans: PagedPlan, execution: Execution) -> None:
         self._candidates, self._execution = plans.candidates, execution
-        self._unmeasured = plans.subquery_candidates if isinstance(plans, ListingFallbackPlan) else []
+        self._unmeasured = plans.lookup_candidates if isinstance(plans, ListingFallbackPlan) else []
         few_rows = TRIAL_ROWS + _ROWS_FOR_A_RESULT * (execution.rows_needed or 0)
         has_use = self._unmeasured or (isinstance(plans, SegmentsFallbackPlan) and execution.rows_needed)
         self.rows = few_rows if has_use else math.inf
 
     def is_passed(self, contest: Contest) -> Op[bool]:
-        """Tell whether every candidate costs more. If so, the other form's subqueries are first measured, once."""
+        """Tell whether every candidate costs more. If so, the other form's lookups are first measured, once."""
         cost = contest.least_cost(self._candidates)
         if cost > self.rows and self._unmeasured:
             listing = Contest([plan for candidates in self._unmeasured for plan in candidates], counting=False)
             yield from listing.measure(self._execution, reads_first_page=False)
-            self.rows, self._unmeasured = max(self.rows, sum(map(listing.least_cost, self._unmeasured))), []
+            # What those find has still to be looked up and joined, which is taken to cost as much again.
+            self.rows, self._unmeasured = max(self.rows, 2 * sum(map(listing.least_cost, self._unmeasured))), []
         return cost > self.rows
