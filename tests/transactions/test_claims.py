@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rlj_om import ConflictError, Field, QueryError, exists, trace, transaction
+from rlj_om import ConflictError, Field, QueryError, exists, migrate, trace, transaction
 from rlj_om.api.queries import claims, offers
 from rlj_om.wire.drivers import run
 from rlj_om.wire.effects import backoff
 from tests.support.accounts import elsewhere
+from tests.support.maintenance import model
 
 
 def test_the_wait_after_a_lost_race_has_a_limit_however_many_were_lost():
@@ -78,6 +79,22 @@ def test_a_busy_process_takes_offered_rows_ahead(each_backend, monkeypatch):
     with trace() as calls:
         claimed = [new.limit(1).claim(state="running")[0].id for _ in range(20)]
     assert len(set(claimed)) == 20 and statistics.median(call.round_trips for call in calls) == 1
+
+
+def test_rows_are_offered_only_to_those_who_know_the_record_that_they_were_read_under(each_backend, monkeypatch):
+    monkeypatch.setattr(offers, "_RIVALRY", 60)
+    Base = each_backend.base()
+    Old = model(Base, tip=(int, 0), state=(str, "new"))
+    Old.add([Old(id=number, tip=5) for number in range(12)])
+    catalog, question = Old.find(Old.state == "new").limit(1)._bound_query()
+    outdated = run(catalog.bind(Old.__table__))
+    migrate(model(Base, gratuity=(int, Field(0, was="tip")), state=(str, "new")))
+    rows = [Old.get(0)]
+    for store, expected in ((outdated, None), (run(catalog.bind(Old.__table__)), [5]), (outdated, None)):
+        rivals = offers.Offers(catalog, store, question)
+        rivals.lost(rows)
+        taken = run(rivals.take(1))
+        assert (taken and [row.tip for row in taken]) == expected
 
 
 def test_one_callers_bad_value_is_not_anothers_error(each_backend):

@@ -38,7 +38,7 @@ _PAUSE = 0.01  # between looks, while another refills
 _REFILL_ROWS, _REFILL_BYTES = 1024, 500_000
 _PROCESS = os.urandom(6).hex()
 
-_RIVALRIES = CacheKind[tuple[Spec, str], "_Rivalry"]()  # by a queue's query and constants
+_RIVALRIES = CacheKind[tuple[Spec, str], "_Rivalry"]()  # by a queue's query, record and constants
 
 
 @cached_on_owner()
@@ -84,7 +84,9 @@ class Offers:
         self._catalog, self._store, self._bound_query = catalog, store, bound_query
         # Callers that differ only in a time, as in `due <= now`, mean the same queue.
         constants = [sorted(map(repr, p)) if isinstance(p, frozenset) else p for p in bound_query.params]
-        self._queue = (bound_query.spec, repr([p for p in constants if not isinstance(p, date)]))
+        constants = [constant for constant in constants if not isinstance(constant, date)]
+        # A document means what the table's record said when it was read, so each version has a queue of its own.
+        self._queue = (bound_query.spec, repr([store.identity.table_id, store.record.version, *constants]))
 
     def lost(self, rows: list[Any]) -> None:
         """Note that a rival has taken one of these rows, so that the next claims use the offers."""
@@ -117,6 +119,8 @@ class Offers:
         if not reply.refill:
             return reply.rows
         rows = yield from answers.rows(self._catalog, self._bound_query._replace(limit=rivalry.refill_size))
+        if self._catalog.bound_stores.get(self._bound_query.spec.root.table) is not self._store:
+            return []  # the record has changed, so these rows belong to the next version's queue
         more = yield from self._pop(rivalry, count - len(reply.rows), list(map(origin_of, rows)))
         return reply.rows + more.rows
 
