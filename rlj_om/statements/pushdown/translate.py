@@ -384,10 +384,11 @@ class QueryTranslator:
 
 
 def _first_given(node: Expression) -> Expression:
-    """Return the parameter in `coalesce(?, column)`, the usual optional filter, unless it is NULL. Or else the node."""
+    """Return the constant in `coalesce(?, column)`, the usual optional filter, unless it is NULL. Or else the node."""
     match node:
-        case nodes.FunctionCall("coalesce" | "ifnull", [nodes.BoundValue() as given, nodes.ColumnReference()]):
-            return given if given.type is node.type else node
+        case nodes.FunctionCall("coalesce" | "ifnull", [given, nodes.ColumnReference()]):
+            is_given = isinstance(given, nodes.BoundValue | nodes.LiteralValue) and given.type is node.type
+            return given if is_given else node
     return node
 
 
