@@ -17,10 +17,11 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, cast
 from uuid import UUID
 
@@ -29,7 +30,7 @@ import msgspec
 from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates
-from rlj_om.expr.compile import CodeBuilder, Params
+from rlj_om.expr.compile import CodeBuilder, Params, tuple_of
 from rlj_om.expr.nodes import Aggregate, Case, Param, Term, columns_in
 from rlj_om.plan import access
 from rlj_om.plan.counting import index_counter
@@ -84,6 +85,7 @@ class Summary(ABC):
     batch = KEYS_IN_A_PART  # keys in one request
     sums: Iterable[Column] = ()
     _groups: Collection[Column | None] = ()  # what it groups by, if no two of its rows are of one group
+    _shared_columns: Sequence[Column] = ()  # those in which a summary row agrees with the rows that it stands for
 
     @abstractmethod
     def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
@@ -101,8 +103,22 @@ class Summary(ABC):
         return []
 
     def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
-        """Return summary rows less some of the rows that they stand for, or None if that cannot be worked out."""
-        return None
+        """Take ordinary rows out of the summary rows that stand for them, and return those that are not emptied.
+
+        A row whose group is not among them is passed over. The result is None if the totals prove to be damaged.
+        """
+        leaving = Counter(self._shared_values(rows))
+        for group, values in zip(groups, self._shared_values(groups), strict=True):
+            if taken := min(leaving[values], getattr(group, ROW_COUNT)):
+                setattr(group, ROW_COUNT, getattr(group, ROW_COUNT) - taken)
+                leaving[values] -= taken
+        return [group for group in groups if getattr(group, ROW_COUNT)]
+
+    @cached_property
+    def _shared_values(self) -> Callable[[list[Any]], list[tuple[Any, ...]]]:
+        """The function from rows, ordinary or summary, to their values of `_shared_columns` as those compare."""
+        code = CodeBuilder({column.source: "row" for column in self._shared_columns})
+        return code.function("rows", f"return [{tuple_of(map(code.plain, self._shared_columns))} for row in rows]")(())
 
     def weights(self, code: CodeBuilder, place: str, aggregate: Aggregate | None) -> Weights:
         """Return how the aggregate takes in a joined row. `place` is the Python source that gives the summary row."""
@@ -140,6 +156,40 @@ def values_name(field: str) -> str:
     return f"rlj_values_{field}"
 
 
+def _places_name(field: str) -> str:
+    """Return the name of a rollup group's attribute that counts a Decimal field's values by their decimal places."""
+    return f"rlj_places_{field}"
+
+
+def _sum_without(column: Column, groups: list[Any], rows: list[Any]) -> tuple[int | Decimal | None, int]:
+    """Return a column's exact sum over some groups of a rollup less some of their rows, and its number of values.
+
+    Raise ValueError if the groups cannot have held those rows.
+    """
+    name = column.names[0]
+    leaving = [value for row in rows if (value := getattr(row, name)) is not None]
+    values_left = sum(getattr(group, values_name(name)) for group in groups) - len(leaving)
+    if values_left < 0:
+        raise ValueError(f"The rollup lacks values of {name}.")
+    if not values_left:
+        return None, 0
+    with localcontext(kinds.EXACT):
+        total = sum(getattr(group, name) or 0 for group in groups) - sum(map(Decimal, leaving))
+        if column.kind is kinds.DECIMAL:
+            total = round(Decimal(total), _most_places_left(name, groups, leaving))
+    return int(total) if column.kind is kinds.INT else total, values_left
+
+
+def _most_places_left(field: str, groups: list[Any], leaving: list[Decimal]) -> int:
+    """Return the decimal places of the most precise value that stays in the groups. Their sum has just as many."""
+    values_by_places = Counter[int]()
+    for group in groups:
+        for item in getattr(group, _places_name(field)).split():  # such as "2:150", for 150 values with 2 places
+            places, count = map(int, item.split(":"))
+            values_by_places[places] += count
+    return max(values_by_places - Counter(max(-int(value.as_tuple().exponent), 0) for value in leaving))
+
+
 class RollupSummary(Summary):
     """A summary from a rollup: all of its groups, or those that equalities on its first fields name."""
 
@@ -156,7 +206,7 @@ class RollupSummary(Summary):
         )
         if not self.usable:
             return
-        self.sums = sums.values()
+        self.sums, self._shared_columns = sums.values(), list(read.values())
         named = [allowed_values(read[path], scan.conditions, key) if path in read else None for path in by]
         # Equalities on the first fields name the groups, or else the beginnings of their names.
         self._named: list[AllowedValues] = [values for values in itertools.takewhile(bool, named) if values]
@@ -180,7 +230,10 @@ class RollupSummary(Summary):
         sums: dict[Path, Column],
         usage: TableUsage,
     ) -> Parse:
-        """Build the parser of the script's groups: the grouping values, the row count, the sums, and their counts."""
+        """Build the parser of the script's groups.
+
+        Each has the grouping values, the row count, the sums, their counts, and their counts by decimal places.
+        """
         fields: list[tuple[str, Any] | None] = [
             (read[path].names[0], _attribute_type(read[path]) | None) if path in read else None for path in by
         ]
@@ -189,6 +242,8 @@ class RollupSummary(Summary):
             exact: dict[str, Any] = {"int": int | None, "float": Decimal | None, "decimal": Decimal | None}
             fields += [(sums[path].names[0], exact[path.kind]) if path in sums else None for path in summed]
             fields += [(values_name(sums[path].names[0]), int) if path in sums else None for path in summed]
+        if any(path.kind == "decimal" for path in sums):
+            fields += [(_places_name(sums[path].names[0]), str) if path in sums else None for path in summed]
         row = row_type([field or (f"rlj_unused_{at}", msgspec.Raw) for at, field in enumerate(fields)], usage)
         return msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
 
@@ -221,6 +276,31 @@ class RollupSummary(Summary):
 
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         return self._decode(b"[%b]" % docs)
+
+    def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
+        """Take the rows out of their groups' counts and sums."""
+        leaving: dict[Any, list[Any]] = defaultdict(list)
+        for row, values in zip(rows, self._shared_values(rows), strict=True):
+            leaving[values].append(row)
+        # Several groups agree in the shared columns if the rollup also groups by a field that the query ignores.
+        kept: list[Any] = []
+        touched: dict[Any, list[Any]] = defaultdict(list)
+        for group, values in zip(groups, self._shared_values(groups), strict=True):
+            (touched[values] if values in leaving else kept).append(group)
+        try:
+            merged = [self._merged_without(alike, leaving[values]) for values, alike in touched.items()]
+        except ValueError:
+            return None
+        return kept + [group for group in merged if getattr(group, ROW_COUNT)]
+
+    def _merged_without(self, groups: list[Any], rows: list[Any]) -> Any:
+        """Return one summary row for some groups less some of their rows. Raise ValueError if they lack those."""
+        figures: dict[str, Any] = {ROW_COUNT: sum(getattr(group, ROW_COUNT) for group in groups) - len(rows)}
+        if figures[ROW_COUNT] < 0:
+            raise ValueError("The rollup lacks rows.")
+        for column in self.sums:
+            figures[column.names[0]], figures[values_name(column.names[0])] = _sum_without(column, groups, rows)
+        return msgspec.structs.replace(groups[0], **figures)
 
 
 class _CachedTable(Protocol):
@@ -270,16 +350,13 @@ class CountSummary(Summary):
         if not (counter and self.usable):
             return
         self.keyed, self.batch, self.description = key is not None, counter.batch, counter.description
-        self._counter, self._any = counter, usage.any_row
+        self._counter, self._any, self._shared_columns = counter, usage.any_row, [key] if key else []
         fields = [(key.names[0], _attribute_type(key))] if key else []
         self._rows = list[row_type([*fields, (ROW_COUNT, int)], usage)]  # type: ignore[misc]
 
     def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
         counted = self._counter.counted(params, keys if self.keyed else [None])
         return None if counted is None else {**counted, "any": self._any}
-
-    def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
-        return _without_rows(groups, rows, [])
 
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         groups = zip(keys, counts, strict=True) if self.keyed else zip(counts)
@@ -306,6 +383,11 @@ class SeekCountSummary(Summary):
 
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         return [self._row(values, count) for values, count in zip(keys, counts, strict=True) if count]
+
+    def merged(self, values: Any, groups: list[Any], more_rows: int) -> list[Any]:
+        """Return one summary row for a left row's `groups` and so many rows more or fewer, or none if none is left."""
+        count = sum(getattr(group, ROW_COUNT) for group in groups) + more_rows
+        return [self._row(values, count)] if count > 0 else []
 
 
 class _SampledSummary(Summary):
@@ -363,10 +445,7 @@ class DistinctValuesSummary(_SampledSummary):
                 depth = match.index.tie_depth(len(columns))
                 self._request = {"index": match.index.name, "depth": depth, "any": usage.any_row}
                 self._keep_fields([*needed, *filtered_columns(scan)], usage)
-                self._has_plain_values = all(map(_attribute_type, columns)) and needed >= set(
-                    columns[match.equality_count :]
-                )
-                self._grouped_by = [column.names[0] for column in columns if column in needed]
+                self._shared_columns = [column for column in columns if not column.many]  # lists share only an item
                 order = match.order(usage.page_order)
                 is_one_run = match.serves_all_conditions and not match.has_several_spans
                 is_in_page_order = (
@@ -383,20 +462,6 @@ class DistinctValuesSummary(_SampledSummary):
         is_usable = len(spans) <= 2 * KEYS_IN_A_PART and self._match.has_exact_spans(params)
         page = {**self._page_direction, "most": groups_wanted} if groups_wanted and self._page_direction else {}
         return {**self._request, **page, "spans": spans} if is_usable else None
-
-    def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
-        return _without_rows(groups, rows, self._grouped_by) if self._has_plain_values else None
-
-
-def _without_rows(groups: list[Any], rows: list[Any], names: Sequence[str]) -> list[Any]:
-    """Take each row out of the count of a group that agrees with it in the named fields. Drop the emptied groups."""
-    leaving = Counter(tuple(getattr(row, name) for name in names) for row in rows)
-    for group in groups:
-        values = tuple(getattr(group, name) for name in names)
-        taken = min(leaving[values], getattr(group, ROW_COUNT))
-        setattr(group, ROW_COUNT, getattr(group, ROW_COUNT) - taken)
-        leaving[values] -= taken
-    return [group for group in groups if getattr(group, ROW_COUNT)]
 
 
 def best_totals(store: Store, scan: Scan, usage: TableUsage, key: Column | None, whole: bool) -> Summary | None:

@@ -10,7 +10,7 @@ wanted: of each left row, or `in_all`. A seek `is_exact` if its spans hold only 
 spelt as the index sorts them. `execution.lookups.task` makes a lookup of some parts in one shard.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rlj_om.backends.commands import chunks
@@ -21,8 +21,9 @@ from rlj_om.plan.bands import RowsByKey
 from rlj_om.plan.ordering import MOST_RANKED
 from rlj_om.plan.seeks import Seek, Values
 from rlj_om.plan.steps import JoinStep
+from rlj_om.plan.summaries import SeekCountSummary
 from rlj_om.read import summaries
-from rlj_om.read.execution import Execution, Row
+from rlj_om.read.execution import Execution, Row, group_by_key
 from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.measuring import Measuring
 from rlj_om.schema.values import kinds
@@ -241,11 +242,12 @@ def count_matches(execution: Execution, step: JoinStep, seek: Seek, left: list[R
 
     Each count is a summary row from the index, whose `rlj_values` are the left row's values that it is for.
     """
-    assert step.summary
+    assert isinstance(step.summary, SeekCountSummary)
     params, all_values = execution.params, seek.values(execution.params)(left)
     groups: dict[Values, list[Any]] = {}
-    changed_keys: set[Any] = set()
-    keys_of: Callable[[Sequence[Any]], list[Any]] = step.right_keys(params)
+    # The changed rows that a left row's counts may include: for each shard that has any, those rows by join key.
+    counted: dict[Values, list[RowsByKey]] = {}
+    changes_at_start = summaries.changes_seen(execution, step)
     for shard, routed in _routes(execution, step, seek, dict.fromkeys(all_values)).items():
         for batch in chunks(routed, step.summary.batch):
             found = yield from summaries.fetch_summary(execution, step, shard, batch)
@@ -255,12 +257,28 @@ def count_matches(execution: Execution, step: JoinStep, seek: Seek, left: list[R
             counts, changed_rows = found
             for group in counts:
                 groups.setdefault(group.rlj_values, []).append(group)
-            if execution.snapshot.changed.get(shard):  # a changed row has left one span and entered another
-                changed_keys.update(keys_of(changed_rows + execution.old_versions(step)))
+            if execution.snapshot.changed.get(shard):
+                changed_by_key = _by_join_key(execution, step, changed_rows)
+                for values in batch:
+                    counted.setdefault(values, []).append(changed_by_key)
+    as_seen = _by_join_key(execution, step, execution.old_versions(step)) if counted else {}
+    can_correct = summaries.changes_seen(execution, step) == changes_at_start
+    matches: Any = step.make_match_filter(params) if step.make_match_filter else lambda _left_row, rows: rows
     joined, unsettled, no_match = [], [], [None] if step.outer else []
     for row, values, key in zip(left, all_values, step.left_keys(params)(left), strict=True):
-        if key in changed_keys:
-            unsettled.append(row)
-        else:
-            joined += [(*row, group) for group in groups.get(values, no_match)]
+        own_groups = groups.get(values, [])
+        if values in counted:
+            leaving = matches(row, [changed for by_key in counted[values] for changed in by_key.get(key, ())])
+            entering = matches(row, as_seen.get(key, []))
+            if (leaving or entering) and not can_correct:
+                unsettled.append(row)
+                continue
+            own_groups = step.summary.merged(values, own_groups, len(entering) - len(leaving))
+        joined += [(*row, group) for group in own_groups or no_match]
     return joined, unsettled
+
+
+def _by_join_key(execution: Execution, step: JoinStep, rows: list[Any]) -> RowsByKey:
+    """Group those of the rows that meet the conditions on the join's own table by their join keys."""
+    rows = step.filter_rows(execution.params, rows)
+    return group_by_key(rows, step.right_keys(execution.params)(rows), {})

@@ -179,6 +179,10 @@ class Snapshot:
         """Return the keys of the rows that the indexes do not have as the reader sees them, or None if too many."""
         return list(self.changed.get(shard, ()))
 
+    def changed_keys_for_summary(self, shard: Shard, fetch: Any, params: Any, join_keys: Any) -> list[str] | None:
+        """Return `changed_keys`. A transaction's snapshot may leave out rows that the step's summary cannot count."""
+        return self.changed_keys(shard)
+
     def forget(self, task: Any) -> None:
         """Do nothing. A transaction's snapshot overrides this to drop a lookup on which the answer does not rest."""
 

@@ -5,7 +5,9 @@ sums by group that the indexes give, in place of the rows. Inside a transaction 
 which the commit asks for again.
 
 `fetch` and `step` are the plan's step that reads the table. The snapshot's `changed` has, for each shard, the keys of
-the rows that have changed since the query's instant.
+the rows that have changed since the query's instant. A transaction's own rows count as changed too. The indexes have
+the stored versions of such rows, so those are taken out of the groups, and the versions that the reader should see
+(`old_versions`) go beside the groups as ordinary rows.
 """
 
 from collections.abc import Collection, Sequence
@@ -17,6 +19,7 @@ from rlj_om.backends.commands import chunks
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import JoinStep, ReadStep
+from rlj_om.plan.summaries import SeekCountSummary
 from rlj_om.read import unread_rows
 from rlj_om.read.execution import Execution
 from rlj_om.schema.records.document import join_page
@@ -30,6 +33,28 @@ class ExpiredRowsInTheWay(Exception):
 
     def __init__(self, shards: list[Shard]) -> None:
         self.shards = shards
+
+
+def changes_seen(execution: Execution, fetch: ReadStep) -> int:
+    """Return how many of a table's rows other writers are known to have changed since the query's instant.
+
+    A summary can be corrected only for the changes that were known when it was asked for.
+    """
+    return sum(len(execution.snapshot.changed.get(shard, ())) for shard in fetch.store.shards)
+
+
+def _looks_changed_keys_up(fetch: ReadStep) -> bool:
+    """Tell whether a join wants only one match for each key, which is cheaper to fetch than an exact count."""
+    return isinstance(fetch, JoinStep) and fetch.needs_only_one_match and bool(fetch.summary and fetch.summary.keyed)
+
+
+def _without_changed_rows(
+    execution: Execution, fetch: ReadStep, groups: list[Any], changed_rows: list[Any]
+) -> list[Any] | None:
+    """Return the groups less the changed rows that they include, or None if that cannot be worked out."""
+    assert fetch.summary
+    included = fetch.filter_rows(execution.params, changed_rows)
+    return fetch.summary.without(groups, included) if included else groups
 
 
 def fetch_summary(
@@ -46,7 +71,8 @@ def fetch_summary(
     if fetch.store.is_in_memory:
         groups = yield from snapshot.groups_in_memory(fetch, shard, summary.request(execution.params, keys))
         return None if groups is None else (fetch.filter_rows(execution.params, groups), [])
-    changed = snapshot.changed_keys(shard)
+    join_keys = set(keys) if summary.keyed and not isinstance(summary, SeekCountSummary) else None
+    changed = snapshot.changed_keys_for_summary(shard, fetch, execution.params, join_keys)
     if changed is None or len(changed) > MAX_CHANGED_ROWS or not snapshot.may_summarize:
         return None
     groups_wanted = None
@@ -56,7 +82,9 @@ def fetch_summary(
     if request is None:
         return None
     request = {**request, "shard": snapshot.slots[shard.slot].index(shard) + 1, "changed": changed}
-    if changed and not summary.keyed:  # they are to be taken out of the counts, which must then be exact
+    if changed and not _looks_changed_keys_up(
+        fetch
+    ):  # they are to be taken out of the counts, which must then be exact
         request["any"] = False
     request["takes_foreign_rows"] = not (snapshot.is_in_transaction or isinstance(fetch, JoinStep))
     reply = yield from snapshot.receive((yield from snapshot.send(shard.slot, [], ahead=False, summary=request)))
@@ -89,24 +117,17 @@ def fetch_summary(
 
 def fetch_all_groups(execution: Execution, fetch: ReadStep) -> Op[list[Any] | None]:
     """Return every group that meets the table's conditions, or None if its rows must be read."""
-    rows, snapshot, shards = [], execution.snapshot, fetch.shards(execution.params)
-    assert fetch.summary
-    for shard in shards:
-        known_changes = len(snapshot.changed.get(shard, ()))
+    rows, changes_at_start, has_changed_rows = [], changes_seen(execution, fetch), False
+    for shard in fetch.shards(execution.params):
         found = yield from fetch_summary(execution, fetch, shard, ())
-        if found is None:
+        groups = found and _without_changed_rows(execution, fetch, *found)
+        has_changed_rows |= bool(execution.snapshot.changed.get(shard))
+        if groups is None or (has_changed_rows and changes_seen(execution, fetch) > changes_at_start):
             return None
-        groups, changed_rows = found
-        if snapshot.changed.get(shard):
-            # The request has allowed for the changes that were known. Those rows are counted as they were instead.
-            if len(fetch.store.shards) > 1 or len(snapshot.changed[shard]) > known_changes:
-                return None
-            unchanged = fetch.summary.without(groups, fetch.filter_rows(execution.params, changed_rows))
-            if unchanged is None:
-                return None
-            groups = unchanged + fetch.filter_rows(execution.params, execution.old_versions(fetch))
-            execution.from_summary = False
         rows += groups
+    if has_changed_rows:
+        rows += fetch.filter_rows(execution.params, execution.old_versions(fetch))
+        execution.from_summary = False
     return rows
 
 
@@ -116,6 +137,7 @@ def fetch_groups_for_keys(
     """Return the groups of a join's keys, and the keys whose rows must be read instead."""
     assert step.summary
     rows, unsettled, keys_of = [], set[Any](), step.right_keys(execution.params)
+    changes_at_start, touched = changes_seen(execution, step), set[Any]()  # the keys that a changed row has or had
     for shard, keys in step.routes(execution.params, wanted).items():
         for batch in chunks(list(keys), step.summary.batch):
             found = (
@@ -123,14 +145,25 @@ def fetch_groups_for_keys(
                 if step in execution.steps_without_summary
                 else (yield from fetch_summary(execution, step, shard, batch))
             )
-            if found is None:
+            groups = found and _without_changed_rows(execution, step, *found)
+            if found is None or groups is None:
                 execution.steps_without_summary.add(step)
                 unsettled.update(batch)
                 continue
-            groups, changed_rows = found
             rows += groups
-            if execution.snapshot.changed.get(shard):  # a changed row has left one group and entered another
-                unsettled.update(set(keys_of(changed_rows + execution.old_versions(step))).intersection(batch))
+            if execution.snapshot.changed.get(shard):
+                touched.update(set(keys_of(found[1])).intersection(batch))
+                touched.update(keys_of(_old_versions_with_keys(execution, step, set(batch))))
+    if _looks_changed_keys_up(step) or changes_seen(execution, step) > changes_at_start:
+        unsettled |= touched
+    elif touched:
+        rows += _old_versions_with_keys(execution, step, touched)
     if unsettled:
         rows = [row for row, key in zip(rows, keys_of(rows), strict=True) if key not in unsettled]
     return rows, unsettled
+
+
+def _old_versions_with_keys(execution: Execution, step: JoinStep, keys: set[Any]) -> list[Any]:
+    """Return the changed rows, as the reader sees them, that meet a join's conditions and have one of these keys."""
+    rows = step.filter_rows(execution.params, execution.old_versions(step, keys if step.method == "equal" else None))
+    return [row for row, key in zip(rows, step.right_keys(execution.params)(rows), strict=True) if key in keys]

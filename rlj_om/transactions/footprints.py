@@ -16,7 +16,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.expr.compile import Params
 from rlj_om.plan.plans import IndexCountPlan, QueryPlan
-from rlj_om.plan.steps import JoinStep, ReadStep
+from rlj_om.plan.steps import ReadStep
 from rlj_om.read import one_trip
 from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.snapshot import Snapshot
@@ -26,7 +26,7 @@ from rlj_om.scripts.read_protocol import SummaryReply
 from rlj_om.scripts.write_protocol import Recheck, encode
 from rlj_om.transactions import checks
 from rlj_om.transactions.checks import Check
-from rlj_om.transactions.own_rows import OwnRows, SortedLimit
+from rlj_om.transactions.own_rows import OwnRows, SortedLimit, with_join_keys
 from rlj_om.transactions.workspace import Workspace
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
@@ -34,7 +34,7 @@ from rlj_om.wire.server import Server
 MOST_ROWS = 1000  # that a query's lookups in one shard may give, and still be run again in the commit
 _MOST_BYTES = 500_000
 _MOST_INDEX_COUNTS = 500  # different ones, that one commit's script makes again. Later counts read their rows
-_MOST_OWN_ROWS = 64  # that a transaction may have written to a table whose indexes are to give counts or sums
+_MOST_OWN_ROWS = 64  # of a transaction, whose stored versions one lookup or summary may fetch to allow for them
 _WORK_OF_A_GROUP = 3  # of counting it again, in small rows
 _NEVER = "never"  # a position at which no log stands
 
@@ -85,7 +85,7 @@ class Footprint(Snapshot):
         # A step, with its constants, that wants all the transaction's own rows that this query of one table does.
         self.wider_step: tuple[ReadStep, Params] | None = None
         self._by_position = by_position
-        self._counts: list[Check] = []
+        self._counts: list[Check] = []  # of figures that no position in a change log can vouch for
         self._seen: dict[Shard, _ShardReads] = {}
         self._own: dict[Store, OwnRows] = {}
         for shard in chain.from_iterable(slots.values()):
@@ -97,10 +97,7 @@ class Footprint(Snapshot):
         """Return the rows that the transaction has written and that a step of the query may want."""
         own = self._own.get(fetch.store)
         docs = own.candidates(*(self.wider_step or (fetch, params)), join_keys, self.first_rows) if own else []
-        rows = parse_page(fetch.store, page_of(docs), fetch.parse)
-        if not rows or join_keys is None or not isinstance(fetch, JoinStep):
-            return rows
-        return [row for row, key in zip(rows, fetch.right_keys(params)(rows), strict=True) if key in join_keys]
+        return with_join_keys(fetch, params, parse_page(fetch.store, page_of(docs), fetch.parse), join_keys)
 
     def own_changes(self, store: Store) -> list[tuple[Doc | None, Doc | None]]:
         """Return each row that the transaction has written in a table, as stored and as written."""
@@ -146,7 +143,23 @@ class Footprint(Snapshot):
     def changed_keys(self, shard: Shard) -> list[str] | None:
         """Return the keys of the rows that others have changed or the transaction has written, if those are few."""
         own = self._own[shard.store].docs if shard.store in self._own else {}
+        return None if self._has_many_own_rows(shard) else list({*own, *self.changed.get(shard, ())})
+
+    def changed_keys_for_summary(
+        self, shard: Shard, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None
+    ) -> list[str] | None:
+        """Return the keys of the changed rows that a step's summary may count, if those are few.
+
+        Once the transaction has written many rows, it goes by the versions that it has fetched, which the commit
+        confirms. So the rows that it has inserted, and those of other groups, do not add to the keys.
+        """
+        if not self._has_many_own_rows(shard):
+            return self.changed_keys(shard)
+        own = self._own[shard.store].replaced_keys(fetch, params, join_keys)
         return None if len(own) > _MOST_OWN_ROWS else list({*own, *self.changed.get(shard, ())})
+
+    def _has_many_own_rows(self, shard: Shard) -> bool:
+        return shard.store in self._own and len(self._own[shard.store].docs) > _MOST_OWN_ROWS
 
     def watch_summary(
         self, shard: Shard, request: dict[str, Any], reply: SummaryReply, fetch: ReadStep, params: Params
@@ -162,7 +175,9 @@ class Footprint(Snapshot):
         text = b"\n".join([",".join(map(str, counts)).encode(), reply.unsettled, *docs])
         check = Check(shard, Recheck(counted=asked, digests=[sha1(text, usedforsecurity=False).hexdigest()]))
         check.recheck_cost = _WORK_OF_A_GROUP * max(len(docs), len(counts), 1) + len(request["changed"])
-        self._note_filter(shard, fetch, params).summaries.append(check)
+        seen = self._note_filter(shard, fetch, params)
+        # With many own rows, the figures may include another writer's version of one, which the log is not asked about.
+        (self._counts if self._has_many_own_rows(shard) else seen.summaries).append(check)
         self._fingerprint = None
         return True
 

@@ -70,6 +70,13 @@ class OwnRows:
             return self._docs_in([matches.keys_without_value])
         return self._docs_in(fewest)
 
+    def replaced_keys(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> list[str]:
+        """Return the keys of the written rows whose stored versions meet a step's conditions and have a join key."""
+        docs = _ReplacedRows(self._draft, self._store).candidates(fetch, params, join_keys, None)
+        rows = fetch.filter_rows(params, parse_page(fetch.store, page_of(docs), fetch.parse))
+        text, plain = self._store.key_text, self._store.key_kind.plain
+        return [text(plain(fetch.key(row))) for row in with_join_keys(fetch, params, rows, join_keys)]
+
     def changes(self) -> list[tuple[Doc | None, Doc | None]]:
         """Return each row as it is stored and as it has been written. None stands for no row."""
         stored = self._draft.known[self._store]
@@ -166,6 +173,13 @@ class _ReplacedRows(OwnRows):
 
     def _doc(self, key: str) -> Doc | None:
         return self._draft.known[self._store].get(key) if key in self.docs else None
+
+
+def with_join_keys(fetch: ReadStep, params: Params, rows: list[Any], join_keys: Collection[Any] | None) -> list[Any]:
+    """Return the rows that have one of a join's keys, or all of them if no keys are given."""
+    if not rows or join_keys is None or not isinstance(fetch, JoinStep):
+        return rows
+    return [row for row, key in zip(rows, fetch.right_keys(params)(rows), strict=True) if key in join_keys]
 
 
 def _plain_values(fetch: ReadStep, column: Column) -> Callable[[list[Any]], list[Any]]:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from rlj_om import ConflictError, Field, Rel, relation, transaction
 
 
-def declare(base, count=1):
+def declare(base, count=1, account_rollups=()):
     class Account(base, index=True):
         id: int = Field(primary_key=True)
         owner: str = Field(default="", index=True)
@@ -17,7 +17,7 @@ def declare(base, count=1):
         cards: Rel[list["Card"]] = relation()
 
         class Meta:
-            partitions = count
+            partitions, rollups = count, list(account_rollups)
 
     class Card(base, index=True):
         id: int = Field(primary_key=True)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import permutations
 
-from rlj_om import ConflictError, RljError, alias, atomic, exists, func, sql, transaction
+from rlj_om import ConflictError, RljError, Rollup, alias, atomic, exists, func, sql, transaction
 from tests.support.accounts import Client, declare
 from tests.support.lookup_tables import stock_model
 
@@ -116,8 +116,21 @@ def statements(Account, Card, key, owner, amount):
     ]
 
 
+TOTALS = [
+    "select sum(balance), count(*) from account where owner = :owner",
+    "select avg(balance) from account where owner in ('ann', 'bob')",
+    "select owner, sum(balance) from account group by owner order by 1",
+    "select balance, count(*) from account group by balance order by 1 desc limit 2",
+    "select min(balance), max(balance), count(*) from account",
+    "select id, (select count(*) from card where accountid = account.id) from account where id <= :key order by 1",
+    "select (select sum(balance) from account where owner = one.owner) from account one where id = :key",
+]
+
+
 class Program:
     """One transaction's statements, with what each told."""
+
+    rollups = ()  # of the accounts
 
     def __init__(self, tables, seed):
         self.tables, self.random, self.history = tables, random.Random(seed), []
@@ -126,8 +139,26 @@ class Program:
     def step(self):
         draw = self.random
         values = {"key": draw.choice(KEYS), "owner": draw.choice(OWNERS), "amount": len(repr(self.history)) % 50}
-        call, text = draw.choice(statements(self.tables.Account, self.tables.Card, **values))
+        call, text = draw.choice(self.choices(values))
         self.history.append((text, values, call()))
+
+    def choices(self, values):
+        return statements(self.tables.Account, self.tables.Card, **values)
+
+
+class BalancingProgram(Program):
+    """A transaction that asks for a total, which an index alone can give, after each of its writes."""
+
+    rollups = (Rollup(by="owner", sum="balance"),)
+
+    def choices(self, values):
+        if self.history and self.history[-1][0] not in TOTALS:
+            return [
+                (partial(sql, text, values, models=[self.tables.Account, self.tables.Card]), text) for text in TOTALS
+            ]
+        return [
+            (call, text) for call, text in super().choices(values) if text.startswith(("insert", "update", "delete"))
+        ]
 
 
 def is_serial(oracle, order, state):
@@ -251,8 +282,8 @@ def write_with_redis_om(database, tables, oracle, draw):
         oracle.execute("insert into card values (?, ?)", [card, key])
 
 
-def play(database, run, rounds, other_rows=0, before_each_round=None):
-    tables, draw, commits = declare(database.base(), database.partitions), random.Random(rounds), 0
+def play(database, run, rounds, other_rows=0, before_each_round=None, program=Program):
+    tables, draw, commits = declare(database.base(), database.partitions, program.rollups), random.Random(rounds), 0
     Account, Card = tables.Account, tables.Card
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as oracle:
         oracle.executescript(SCHEMA)
@@ -262,7 +293,7 @@ def play(database, run, rounds, other_rows=0, before_each_round=None):
         for _ in range(rounds):
             if before_each_round:
                 before_each_round(database, tables, oracle, draw)
-            committed = run([Program(tables, draw.random()) for _ in range(3)], draw)
+            committed = run([program(tables, draw.random()) for _ in range(3)], draw)
             state = [
                 Account.find().sort_by("id").select("id", "owner", "balance").all(),
                 Card.find().sort_by("id").select("id", "accountid").all(),

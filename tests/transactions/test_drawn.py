@@ -4,6 +4,7 @@ import pytest
 
 from rlj_om.transactions import footprints, session
 from tests.support.drawn_transactions import (
+    BalancingProgram,
     interleaved,
     let_cards_expire,
     play,
@@ -29,6 +30,19 @@ def test_so_are_those_among_rows_that_have_expired(each_backend, each_way_to_rec
 
 def test_so_are_those_on_rows_that_redis_om_has_written(search_db, each_way_to_recheck):
     assert play(search_db, interleaved, rounds=15, before_each_round=write_with_redis_om) > 15
+
+
+@pytest.mark.parametrize("most_own_rows", [64, 1])
+@pytest.mark.parametrize("before_each_round", [None, let_cards_expire])
+def test_so_are_those_that_read_totals_after_writing(
+    each_backend, each_way_to_recheck, monkeypatch, most_own_rows, before_each_round
+):
+    monkeypatch.setattr(footprints, "_MOST_OWN_ROWS", most_own_rows)
+    assert 60 > play(each_backend, interleaved, 20, before_each_round=before_each_round, program=BalancingProgram) > 20
+
+
+def test_so_are_those_that_read_totals_beside_redis_om(search_db):
+    assert play(search_db, interleaved, 15, before_each_round=write_with_redis_om, program=BalancingProgram) > 15
 
 
 def test_so_are_those_whose_commits_overlap(each_backend, each_way_to_recheck):

@@ -81,7 +81,7 @@ def test_they_include_the_transactions_own_writes(models):
                 Sale.delete(key)
             answer, rows_read = answer_and_rows_read(statement, models)
         assert answer == rlj_om.sql(statement, models=models), statement
-        assert rows_read < 50 or "sum" in statement or "shop.id" in statement, statement
+        assert rows_read < 50, statement
 
 
 def test_a_row_that_will_expire_is_counted(models):

@@ -14,34 +14,10 @@
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call
---   lookups/members.lua: primary_keys_of
 --   read/exact_counts.lua: is_index_exact
+--   read/summary.lua: members_at_end, unchanged_end
 --   read/windows.lua: after_prefix, fetch_member_rows, tie_prefix
 -- lib/shard.lua describes the fields of a `shard`.
-
--- Returns up to `count` members from one end of a span.
-local function members_at_end(key, low, high, at_high_end, count)
-  if at_high_end then
-    return call('ZREVRANGEBYLEX', key, '(' .. high, '[' .. low, 'LIMIT', 0, count)
-  end
-  return call('ZRANGEBYLEX', key, '[' .. low, '(' .. high, 'LIMIT', 0, count)
-end
-
--- Returns the member nearest to one end of a span, of those whose rows have not changed.
--- `changed` is {count, has_key}. The client has its own versions of those rows.
-local function unchanged_end(key, low, high, at_high_end, changed)
-  local nearest = members_at_end(key, low, high, at_high_end, 1)
-  if not (nearest[1] and changed.has_key[primary_keys_of(nearest)[1]]) then
-    return nearest[1]
-  end
-  nearest = members_at_end(key, low, high, at_high_end, changed.count + 1)
-  for i, primary_key in ipairs(primary_keys_of(nearest)) do
-    if not changed.has_key[primary_key] then
-      return nearest[i]
-    end
-  end
-  return nil
-end
 
 -- Returns the wanted member of the group between two bounds. It has a NULL only if all do, to show that there is a group.
 local function end_of_group(key, low, high, asked, changed)
@@ -86,12 +62,9 @@ local function end_members(key, asked, changed, most_groups)
 end
 
 -- Returns the end rows for a list of requests, or nil if an index cannot be trusted or has over `most_groups` groups.
--- It passes over the rows with `changed_keys`. Fetching a row confirms that it exists, and no other row matters.
-local function group_end_rows(shard, requests, changed_keys, most_groups)
-  local rows, changed = {}, { count = #changed_keys, has_key = {} }
-  for _, primary_key in ipairs(changed_keys) do
-    changed.has_key[primary_key] = true
-  end
+-- It passes over the `changed` rows. Fetching a row confirms that it exists, and no other row matters.
+local function group_end_rows(shard, requests, changed, most_groups)
+  local rows = {}
   -- An index may lack rows that other libraries have added, and which the totals do count. They go with the end rows.
   local uncounted_rows, unindexed_rows = shard.reply.foreign_rows, {}
   for _, asked in ipairs(requests) do

@@ -11,6 +11,7 @@
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call
+--   lookups/members.lua: primary_keys_of
 --   read/circles.lua: rows_in_circle
 --   read/exact_counts.lua: count_rows, is_countable, is_index_exact, may_have_lost_rows, span_size
 --   read/group_ends.lua: group_end_rows
@@ -79,20 +80,45 @@ local function rollup_totals(shard, asked)
   return { docs = named[1] and without_absent(call('HMGET', key, unpack(named))) or {} }
 end
 
+-- Returns up to `count` members from one end of a span.
+local function members_at_end(key, low, high, at_high_end, count)
+  if at_high_end then
+    return call('ZREVRANGEBYLEX', key, '(' .. high, '[' .. low, 'LIMIT', 0, count)
+  end
+  return call('ZRANGEBYLEX', key, '[' .. low, '(' .. high, 'LIMIT', 0, count)
+end
+
+-- Returns the member nearest to one end of a span, of those whose rows have not changed.
+-- `changed` is {count, has_key}. The client has its own versions of those rows.
+local function unchanged_end(key, low, high, at_high_end, changed)
+  local nearest = members_at_end(key, low, high, at_high_end, 1)
+  if not (nearest[1] and changed.has_key[primary_keys_of(nearest)[1]]) then
+    return nearest[1]
+  end
+  nearest = members_at_end(key, low, high, at_high_end, changed.count + 1)
+  for i, primary_key in ipairs(primary_keys_of(nearest)) do
+    if not changed.has_key[primary_key] then
+      return nearest[i]
+    end
+  end
+  return nil
+end
+
 -- Adds a member of each group in a span to `firsts`, and the group's size to `counts`, as `distinct_groups` is asked.
 -- Returns the two ends of the part of the span that those groups cover.
-local function add_groups(key, low, high, asked, firsts, counts)
+local function add_groups(key, low, high, asked, changed, firsts, counts)
   local unread_low, unread_high = low, high
   local most_groups = math.min(asked.most or math.huge, MOST_GROUPS + 1) -- one more shows that there are too many
   for _ = #counts + 1, most_groups do
-    local from, to = '[' .. unread_low, '(' .. unread_high
-    local member = asked.reverse and call('ZREVRANGEBYLEX', key, to, from, 'LIMIT', 0, 1)[1]
-      or not asked.reverse and call('ZRANGEBYLEX', key, from, to, 'LIMIT', 0, 1)[1]
+    local member = members_at_end(key, unread_low, unread_high, asked.reverse, 1)[1]
     if not member then
       return low, high
     end
     -- The group is the members that begin with `prefix`. Its size leaves out any that lie beyond the span's end.
     local prefix, size = tie_prefix(member, asked.depth), nil
+    -- Equal values can be spelt differently, as 1.0 and 1.00 are, so a row that has changed should not speak for them.
+    local unchanged = changed.count > 0 and unchanged_end(key, unread_low, unread_high, asked.reverse, changed)
+    local sample = unchanged and unchanged:sub(1, #prefix) == prefix and unchanged or member
     if asked.reverse then
       size = math.min(span_size(key, prefix, unread_high), span_size(key, low, unread_high))
       unread_high = prefix
@@ -100,7 +126,7 @@ local function add_groups(key, low, high, asked, firsts, counts)
       unread_low = after_prefix(prefix)
       size = math.min(span_size(key, member, unread_low), span_size(key, member, high))
     end
-    firsts[#firsts + 1], counts[#counts + 1] = member, size
+    firsts[#firsts + 1], counts[#counts + 1] = sample, size
   end
   if asked.reverse then
     return unread_high, high
@@ -112,13 +138,13 @@ end
 -- A group is the members that agree in the first `depth` fields of the index. With `most` it gives only so many,
 -- from the start of the spans or in `reverse` from their end.
 -- With `any` the sizes do not matter. A group then rests only on its first row, which is fetched, and so confirmed.
-local function distinct_groups(shard, asked)
+local function distinct_groups(shard, asked, changed)
   local key, firsts, counts, covered = shard.prefix .. asked.index, {}, {}, {}
   if not (asked.most or is_index_exact(shard, asked.index, asked.any and {} or asked.spans)) then
     return nil
   end
   for i = 1, #asked.spans, 2 do
-    covered[i], covered[i + 1] = add_groups(key, asked.spans[i], asked.spans[i + 1], asked, firsts, counts)
+    covered[i], covered[i + 1] = add_groups(key, asked.spans[i], asked.spans[i + 1], asked, changed, firsts, counts)
   end
   if asked.most and not is_index_exact(shard, asked.index, asked.any and {} or covered) then
     return nil
@@ -128,14 +154,11 @@ local function distinct_groups(shard, asked)
 end
 
 -- Returns the rows that have changed since the read began, as they are now, joined as one text.
--- The client needs them to turn their groups' figures back to that instant. `keys` are the changes that it knew of.
+-- The client needs them to turn their groups' figures back to that instant. `keys` are the changes that it knew of,
+-- and `is_listed` has each of them.
 -- `old_rows` has the later ones: keys and old documents in turn, joined by NUL.
 -- A row that has changed several times is given once, since the client takes each out of the figures.
-local function fetch_changed_rows(shard, keys)
-  local is_listed = {}
-  for _, key in ipairs(keys) do
-    is_listed[key] = true
-  end
+local function fetch_changed_rows(shard, keys, is_listed)
   for key in (shard.reply.old_rows or ''):gmatch('([^%z]*)%z[^%z]*%z?') do
     if not is_listed[key] then
       keys[#keys + 1], is_listed[key] = key, true
@@ -149,7 +172,10 @@ end
 -- If the request `takes_foreign_rows`, the figures may leave out `foreign_rows`, which other libraries have added.
 -- Any request may also list `ends` for read/group_ends.lua, and with `only_ends` it asks for nothing else.
 local function summarize(shard, asked)
-  local summary
+  local summary, changed = nil, { count = #(asked.changed or {}), has_key = {} }
+  for _, primary_key in ipairs(asked.changed or {}) do
+    changed.has_key[primary_key] = true
+  end
   shard.cache.may_confirm_later = true
   shard.cache.takes_foreign_rows = asked.takes_foreign_rows and (shard.cache.changed_rows or 0) == 0
   if (shard.cache.changed_rows or 0) > MAX_CHANGED_ROWS then
@@ -162,19 +188,19 @@ local function summarize(shard, asked)
     --#include read/circles
     summary = rows_in_circle(shard, asked)
   elseif asked.depth then
-    summary = distinct_groups(shard, asked)
+    summary = distinct_groups(shard, asked, changed)
   else
     local counts = count_rows(shard, asked, asked.any)
     summary = counts and { counts = counts }
   end
   if summary and asked.ends then
     --#include read/group_ends
-    summary.end_rows = group_end_rows(shard, asked.ends, asked.changed or {}, MOST_GROUPS)
+    summary.end_rows = group_end_rows(shard, asked.ends, changed, MOST_GROUPS)
   end
   if not summary or asked.ends and not summary.end_rows then
     return false
   end
-  summary.unsettled = fetch_changed_rows(shard, asked.changed or {})
+  summary.unsettled = fetch_changed_rows(shard, asked.changed or {}, changed.has_key)
   summary.foreign_rows = shard.reply.foreign_rows
   summary.unconfirmed = unread_rows(shard)
   return SummaryReply(summary)
