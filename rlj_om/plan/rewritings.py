@@ -53,6 +53,10 @@ def _is_one_field(column: Column) -> bool:
     return not (column.many or isinstance(column, CompositeKey))
 
 
+def _is_left_joined(source: Source, spec: Spec) -> bool:
+    return any(join.outer and join.source is source for join in spec.joins)
+
+
 def _links(source: Source, conditions: Sequence[Predicate]) -> Iterator[_Link]:
     """Yield the equalities among the conditions that link the source to another table."""
     for condition, op, own, other in join_comparisons(source, conditions):
@@ -137,7 +141,8 @@ def _union_on(target: Source, node: Or, spec: Spec, stores: Stores) -> _Union | 
 
 def _listing(column: Column, values: Column, rows: Spec) -> InQuery:
     """Return the test that a column has one of the values that another has in some rows."""
-    present = [Not(IsNull(values))] if values.nullable else []
+    # One NULL in the list would keep `not in` from holding for any row.
+    present = [Not(IsNull(values))] if values.nullable or _is_left_joined(values.source, rows) else []
     selected = rows._replace(where=(*rows.where, *present), select=(values,), order=(), distinct=False)
     return InQuery(column, ValueSet(selected, offset=0, limit=None))
 
@@ -212,7 +217,7 @@ def split_at_padding(spec: Spec) -> Segments | None:
             keys, are_nulls_first = spec.order, not descending
         case _:
             return None
-    is_padded = any(join.outer and join.source is column.source for join in spec.joins)
+    is_padded = _is_left_joined(column.source, spec)
     if not (keys and is_padded and _is_one_field(column)) or any(rejects_null(test, column) for test in spec.where):
         return None
     # Where a required field is NULL, so are all the others of its table.

@@ -56,6 +56,16 @@ def test_they_read_a_small_part_of_their_tables(each_backend):
         assert "Then, if the page is not full" in newest.explain(analyze=analyze)
 
 
+def test_not_exists_is_not_misled_by_the_padded_rows_of_its_own_left_join(each_backend):
+    forum = Forum(each_backend, TOPICS, boards=16)
+    Board, Topic, Label = forum.models
+    boards = Label.find(Label.tag == "t11").left_join(Board, on=Board.id == Label.topic)
+    query = Topic.find(~exists(boards.where(Board.id == Topic.id))).select(Topic.id).sort_by("id")
+    inner = "select 1 from label left join board on board.id = label.topic where tag = 't11' and board.id = topic.id"
+    assert query.explain().startswith("First work out")
+    assert query.all() == forum.expected(f"select id from topic where not exists({inner}) order by 1")[0]
+
+
 def test_pages_cross_from_the_padded_rows_to_the_others(each_backend):
     forum = Forum(each_backend, topics=400, boards=16)
     Board, Topic, _ = forum.models
