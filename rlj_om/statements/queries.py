@@ -38,8 +38,8 @@ from rlj_om.wire.effects import Emit, Op
 
 _CONNECTIVES: dict[type[Expression], type[nodes.And | nodes.Or]] = {Conjunction: nodes.And, Disjunction: nodes.Or}
 MAX_ROWS_IN_MEMORY = 250_000  # rows that the planner may sort, group or join in memory. SQLite has files for more
-_ROWS_WORTH_A_SEEK = 25  # in an average group. Smaller groups are read whole
-_FEW_GROUPS = 100  # which are sought however small they are
+_ROWS_WORTH_A_SEEK = 16  # in an average group. Smaller groups are read whole
+_FEW_GROUPS = 20  # which are sought however small they are
 _MOST_GROUPS_IN_AN_INDEX = 1900  # that one script lists, with room for changed rows; see lua/read/summary.lua
 
 OptionalSnapshot = Snapshot | None
@@ -166,19 +166,17 @@ def first_of_each_group(
     """
     source, outer = query._spec.root, source_of(other_name)
     columns = [field._term for field in group]
+    if (yield from _has_too_many_groups_to_seek(query, tuple(columns), snapshot)):
+        return truth(True)
     outer_columns = renamed(tuple(columns), source, outer)
     same_group = [Condition(nodes.Compare("==", *pair)) for pair in zip(columns, outer_columns, strict=True)]
     # A condition on the group's values alone picks the groups, and would only keep an index from serving the seek.
     within_groups = [test for test in logic.conjuncts(query._spec.where) if set(nodes.columns_in(test)) - set(columns)]
     group_rows = query._copy_as(type(query), where=tuple(within_groups)).where(*same_group)
     first_keys = group_rows.sort_by(*order).limit(count).select(Expr(source.key))
-    [table_size] = (yield from sizes([source.table.model], snapshot)).values()
-    most_groups = min(max(int(table_size) // _ROWS_WORTH_A_SEEK, _FEW_GROUPS), _MOST_GROUPS_IN_AN_INDEX)
-    groups = Rows[Any](renamed(query._spec, source, outer)).limit(most_groups + 1)
+    groups = Rows[Any](renamed(query._spec, source, outer))
     catalog, bound = groups._bound_query(group=outer_columns, select=(first_keys._subquery(nodes.ValueSet),))
     rows = yield from answers.rows(catalog, bound._replace(snapshot=snapshot))
-    if len(rows) > most_groups:
-        return truth(True)
     is_first = logic.membership(source.key, set().union(*(keys for (keys,) in rows)))
     in_no_group = [
         nodes.IsNull(column)
@@ -188,6 +186,16 @@ def first_of_each_group(
         and not logic.rejects_null(nodes.And(query._spec.where), column)
     ]
     return Condition(logic.combine(nodes.Or, [is_first, *in_no_group]))
+
+
+def _has_too_many_groups_to_seek(
+    query: Rows[Any], columns: tuple[nodes.Term, ...], snapshot: OptionalSnapshot
+) -> Op[bool]:
+    """Tell whether reading a query's rows costs less than a seek for each group. It lists only enough to tell."""
+    [table_size] = (yield from sizes([query._spec.root.table.model], snapshot)).values()
+    most_groups = min(max(int(table_size) // _ROWS_WORTH_A_SEEK, _FEW_GROUPS), _MOST_GROUPS_IN_AN_INDEX)
+    catalog, bound = query.limit(most_groups + 1)._bound_query(group=columns, select=columns)
+    return len((yield from answers.rows(catalog, bound._replace(snapshot=snapshot)))) > most_groups
 
 
 def stored_column(field: Expr) -> Column:
