@@ -308,6 +308,16 @@ def test_a_function_does_not_run_again_with_an_argument_that_it_has_used_up(site
     assert site.User.find(site.User.karma == 5).count() == 1
 
 
+def test_a_function_runs_again_beside_files_and_iterators_that_it_has_not_read(site):
+    @atomic
+    def sign_up(settings):
+        site.lose_first_run()
+        site.User.create(karma=settings["karma"])
+
+    sign_up({"karma": 5, "upload": io.BytesIO(b"5"), "ids": iter([1]), "later": (number for number in [1])})
+    assert (len(site.runs), site.User.find(site.User.karma == 5).count()) == (2, 1)
+
+
 def test_a_function_runs_again_with_arguments_that_have_lost_nothing(site, tmp_path):
     @atomic
     def sign_up(karmas, numbers, notes, log):
