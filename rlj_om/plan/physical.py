@@ -245,18 +245,26 @@ class PlanBuilder(TableStepBuilder):
         return steps.SemiJoinStep(steps=inner.steps, subquery=subquery, description=description)
 
     def _add_probe(self, join: JoinStep, conditions: Sequence[Predicate]) -> None:
-        """Let the first of several steps in an exists() stop reading a row's matches once one has passed the rest."""
-        if join.method != "equal" or join.is_to_one or join.summary or join.outer:
+        """Give the first join of an exists() a probe: a seek that takes each outer row's matches a few at a time.
+
+        It can then stop once one match has passed the later steps. That needs a sorted index on the join's key.
+        """
+        may_read_many_matches = join.method == "equal" and not (join.is_to_one or join.summary)
+        if join.outer or not may_read_many_matches:
             return
         links = join_comparisons(join.source, conditions)
         on = [link.condition for link in links if self._can_evaluate(link.other) and not has_subquery(link.other)]
         scan = logical.Scan(join.source, tuple(join.conditions))
         seek = best_seek(join.store, scan, on, [WantedMatches((), _FIRST_PROBED)], self.code())
-        if seek and seek.first and any(link.op == "==" for link in seek.comparisons):
-            join.probe = seek
-            # The script still fetches a few matches with the outer rows, which is often all of them.
-            for fetch in self.fetches.values():
-                fetch.prefetches[:] = [p._replace(eager=False) if p.join is join else p for p in fetch.prefetches]
+        can_stop_within_a_key = seek and seek.first and any(link.op == "==" for link in seek.comparisons)
+        if not can_stop_within_a_key:
+            return
+        join.probe = seek
+        # An eager prefetch would fetch every match with the outer rows. Any other fetches a few, which is often all.
+        for fetch in self.fetches.values():
+            fetch.prefetches[:] = [
+                prefetch._replace(eager=False) if prefetch.join is join else prefetch for prefetch in fetch.prefetches
+            ]
 
     def _subselect(self, query: Subquery) -> steps.SubqueryStep:
         """Build the step that works out a correlated subquery for each row."""

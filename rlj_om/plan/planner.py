@@ -279,12 +279,14 @@ def _spare_starts(stores: Stores, scans: list[Scan], starts: list[StartingPoint]
     has_one_lookup = len(starts) == 1 and starts[0].access.rank < access.ORDERED
     spares = [_scanning_start(stores, scan)._replace(is_spare=True) for scan in scans]
 
-    def is_wanted(spare: StartingPoint) -> bool:
-        if spare.scan.source in started:
-            return not (has_one_lookup or served.issuperset(spare.access.serves))
-        return bool(spare.scan.conditions)
+    def may_beat_other_starts(spare: StartingPoint) -> bool:
+        """Tell whether a scan has a filter that no other start uses, and that may leave few rows."""
+        if spare.scan.source not in started:
+            return bool(spare.scan.conditions)
+        skips_rows_that_others_read = not served.issuperset(spare.access.serves)
+        return skips_rows_that_others_read and not has_one_lookup
 
-    return list(filter(is_wanted, spares)) or (spares[:1] if all(start.exit for start in starts) else [])
+    return list(filter(may_beat_other_starts, spares)) or (spares[:1] if all(start.exit for start in starts) else [])
 
 
 def _scanning_start(stores: Stores, scan: Scan) -> StartingPoint:

@@ -170,6 +170,7 @@ class WriteScript:
         self._packed = PackedArguments.of(self._after_request())
 
     def count_believed_rows(self) -> int:
+        """Return how many rows the script is to confirm are stored as the client believes."""
         return sum([part.rows for part in self.shards.values()])
 
     def finish(self, server: Server) -> Op[Findings]:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from rlj_om.errors import QueryError, SchemaError
 from rlj_om.schema.evolution.fit import RemovedField, SchemaComparison
-from rlj_om.schema.evolution.reused_names import added_inner_fields
+from rlj_om.schema.evolution.reused_names import added_inner_fields, class_of_inner_field
 from rlj_om.schema.evolution.stored_fields import widens
 from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
@@ -41,9 +41,10 @@ def _unexplained(comparison: SchemaComparison, removed: Collection[str]) -> list
 def _has_likely_successor(comparison: SchemaComparison, lacked: RemovedField) -> bool:
     """Tell whether the model has a new field beside a lacked one, of the same type or a wider one if that is known."""
     old = lacked.stored
-    if lacked.inner:
+    if lacked.inner:  # the `Class.field` of a model in a dict or a union, of which the record has no types
         added = added_inner_fields(comparison.declared[old.names], old)
-        return lacked.inner.rpartition(".")[0] in {name.rpartition(".")[0] for name in added}
+        return class_of_inner_field(lacked.inner) in map(class_of_inner_field, added)
+    # `names` is the path through any embedded models, and a field that the dump lacks is not among the `recorded`.
     return any(
         new.names[:-1] == old.names[:-1] and (new.type == old.type or widens(old.type, new.type))
         for declared, new in comparison.field_pairs

@@ -128,8 +128,10 @@ class _Rewrite(Migration):
     def _refuse_if_edited(self, record: TableRecord) -> None:
         """Raise QueryError if this rewrite has no name, and may be a finished one whose function has been edited."""
         has_begun = record.unfinished_rewrite_id and self._is_same_rewrite(record)
-        if self.origin and not has_begun and may_be_edited(self.function, (*record.rewrites, *record.unsure_rewrites)):
-            earlier = [name for name in (*record.rewrites, *record.unsure_rewrites) if not set(name) & set("#~")]
+        recorded = (*record.rewrites, *record.unsure_rewrites)
+        if self.origin and not has_begun and may_be_edited(self.function, recorded):
+            # Beside its name, an unnamed rewrite is recorded as `file#source_digest` and as `name~inputs_digest`.
+            earlier = [name for name in recorded if "#" not in name and "~" not in name]
             raise QueryError(
                 f"A function from this one's file has rewritten {self.table.name}, and has been edited or removed "
                 "since. Pass a new name= to rewrite the rows again, or that rewrite's name to skip it. The table has "

@@ -7,6 +7,7 @@ async driver to do, and returns a T.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rlj_om.backends.commands import chunks
 from rlj_om.backends.keys import value_of_row_key
 from rlj_om.backends.store import Shard, Store
 from rlj_om.backends.text_lookups import TextIndex
@@ -18,6 +19,7 @@ from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import Op
 
 _KEYS_IN_A_PART = 1000
+_KEYS_LABEL = 0  # under which the script's reply lists the keys, in the order in which they were asked for
 _PARTS_IN_A_REQUEST = 8  # about what one script gets through
 
 
@@ -40,13 +42,13 @@ def can_order_ties(store: Store, key: Column, search: TextSearch) -> bool:
 def in_key_order(snapshot: Snapshot, index: TextIndex, numbers: Mapping[Shard, list[int]]) -> Op[list[TiedRow]]:
     """Return the rows with these numbers, sorted by key. Any that has gone is among the snapshot's old versions."""
     parts = {
-        shard: [index.keys_of(own[at : at + _KEYS_IN_A_PART], label=0) for at in range(0, len(own), _KEYS_IN_A_PART)]
+        shard: [index.keys_of(list(some), _KEYS_LABEL) for some in chunks(own, _KEYS_IN_A_PART)]
         for shard, own in numbers.items()
     }
     replies, _ = yield from read_labelled_parts(snapshot, parts, most_at_once=_PARTS_IN_A_REQUEST)
     return sorted(
-        TiedRow(value_of_row_key(index.store.key_kind, {}, key.decode()), shard.prefix, number)
+        TiedRow(value_of_row_key(index.store.key_kind, names={}, key=key.decode()), shard.prefix, number)
         for shard, own in numbers.items()
-        for key, number in zip(replies[shard][0], own, strict=True)
-        if isinstance(key, bytes)
+        for key, number in zip(replies[shard][_KEYS_LABEL], own, strict=True)
+        if isinstance(key, bytes)  # a row that has gone has no key
     )

@@ -42,7 +42,12 @@ def reuses_name(field: DeclaredField, stored: StoredField, *, is_known: bool, is
         return False
     has_new_default = field.type == stored.type and field.default not in (stored.default, *stored.other_defaults)
     differs = has_new_default or widens(stored.type, field.type)
-    return stored.is_removed or (stored.is_left_out and not is_known and (is_new or differs))
+    return _is_barred_by_mark(stored, is_known=is_known, is_new=is_new or differs)
+
+
+def _is_barred_by_mark(marks: StoredField | InnerField, *, is_known: bool, is_new: bool) -> bool:
+    """Tell whether a field's name is closed to a model: to any once it is removed, and to a newer one if left out."""
+    return marks.is_removed or (marks.is_left_out and is_new and not is_known)
 
 
 def reused_inner_fields(field: DeclaredField, stored: StoredField, *, is_known: bool, is_new: bool) -> Iterator[str]:
@@ -50,7 +55,7 @@ def reused_inner_fields(field: DeclaredField, stored: StoredField, *, is_known: 
     for inner in stored.inner_fields:
         if inner.name in field.inner_fields and inner.name not in field.inner_brought_back:
             differs = field.inner_fields[inner.name] not in inner.defaults
-            if inner.is_removed or (inner.is_left_out and not is_known and (is_new or differs)):
+            if _is_barred_by_mark(inner, is_known=is_known, is_new=is_new or differs):
                 yield inner.name
 
 
@@ -64,12 +69,22 @@ def lacked_inner_fields(field: DeclaredField, stored: StoredField) -> list[Inner
     """Return the recorded fields that the models in a field's dicts and unions no longer have."""
     lacked = [inner for inner in stored.inner_fields if inner.name not in field.inner_fields]
     classes = {model.__name__ for model in undescribed_models(field.annotated)} if lacked else set()
-    return [inner for inner in lacked if inner.name.rpartition(".")[0] in classes]  # a class may have been renamed
+    return [inner for inner in lacked if class_of_inner_field(inner.name) in classes]  # it may have been renamed
+
+
+def class_of_inner_field(name: str) -> str:
+    """Return the class in `Class.field`, the name of a field of a model in a dict or a union."""
+    return name.rpartition(".")[0]
 
 
 def with_declaration(field: DeclaredField, stored: StoredField) -> StoredField:
-    """Return a stored field that also knows how this model declares it, and has no mark if the model claims it."""
+    """Return a stored field with this model's defaults among those that it lists, and no mark if the model claims it.
+
+    The list lets `reuses_name` tell a new default from that of a release which has used the table. The fields of the
+    models in its dicts and unions each have such a list too.
+    """
     inner_fields = {inner.name: inner for inner in stored.inner_fields}
+    # `inner_defaults` has the first default of each, which an older record may list nowhere else.
     for name, default in (*stored.inner_defaults, *field.inner_fields.items()):
         inner = inner_fields.get(name, InnerField(name))
         inner = replace(inner, defaults=tuple(sorted({*inner.defaults, default})))
