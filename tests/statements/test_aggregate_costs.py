@@ -102,6 +102,21 @@ def test_many_small_groups_are_read_whole(auction, monkeypatch):
     assert BIDS <= calls[0].rows_read <= BIDS + 20
 
 
+def test_the_ends_of_many_tiny_groups_are_not_sought(each_backend):
+    class Bid(each_backend.base(), index=True):
+        lot: int
+        amount: int
+
+        class Meta:
+            indexes = [("lot", "amount")]
+
+    Bid.add(Bid(lot=amount // 2, amount=amount) for amount in range(200))
+    ends = Bid.find().group_by(Bid.lot).select(func.min(Bid.amount), func.max(Bid.amount), func.count())
+    with rlj_om.trace() as calls:
+        assert ends.sort_by("lot").all() == [(2 * lot, 2 * lot + 1, 2) for lot in range(100)]
+    assert calls[0].rows_read == 200  # the seeks would fetch three for each group
+
+
 def test_a_conditional_sum_of_floats_is_rounded_only_once(each_backend):
     class Reading(each_backend.base(), index=True):
         sensor: int

@@ -13,7 +13,7 @@
 --   lib/common.lua: call
 --   lookups/members.lua: primary_keys_of
 --   read/circles.lua: rows_in_circle
---   read/exact_counts.lua: count_rows, is_countable, is_index_exact, may_have_lost_rows, span_size
+--   read/exact_counts.lua: count_rows, is_countable, is_index_exact, may_have_lost_rows, span_size, spans_size
 --   read/group_ends.lua: group_end_rows
 --   read/replies.lua: fetch_page, without_absent
 --   read/shared.lua: lookup_size, table_size, unread_rows
@@ -25,6 +25,8 @@
 
 local MOST_TOTALS = 50000 -- groups of a rollup that one script may read
 local MOST_GROUPS = 2000 -- that one script may count in an index
+local FEW_GROUPS = 20 -- which are sought however small they are
+local ROWS_PER_SEEK = 2 -- finding a group's size, or one of its ends, costs as much as reading so many rows
 local CONFIRMED_PER_READ = 5 -- reading a row costs as much as confirming that so many are there
 
 -- Returns the names of a rollup's groups that begin with any of the prefixes, or nil if they are too many.
@@ -106,10 +108,10 @@ end
 
 -- Adds a member of each group in a span to `firsts`, and the group's size to `counts`, as `distinct_groups` is asked.
 -- Returns the two ends of the part of the span that those groups cover.
-local function add_groups(key, low, high, asked, changed, firsts, counts)
+local function add_groups(key, low, high, asked, changed, most_groups, firsts, counts)
   local unread_low, unread_high = low, high
-  local most_groups = math.min(asked.most or math.huge, MOST_GROUPS + 1) -- one more shows that there are too many
-  for _ = #counts + 1, most_groups do
+  local last_group = math.min(asked.most or math.huge, most_groups + 1) -- one more shows that there are too many
+  for _ = #counts + 1, last_group do
     local member = members_at_end(key, unread_low, unread_high, asked.reverse, 1)[1]
     if not member then
       return low, high
@@ -138,18 +140,20 @@ end
 -- A group is the members that agree in the first `depth` fields of the index. With `most` it gives only so many,
 -- from the start of the spans or in `reverse` from their end.
 -- With `any` the sizes do not matter. A group then rests only on its first row, which is fetched, and so confirmed.
-local function distinct_groups(shard, asked, changed)
+-- It returns nil if there are more than `most_groups`.
+local function distinct_groups(shard, asked, changed, most_groups)
   local key, firsts, counts, covered = shard.prefix .. asked.index, {}, {}, {}
   if not (asked.most or is_index_exact(shard, asked.index, asked.any and {} or asked.spans)) then
     return nil
   end
   for i = 1, #asked.spans, 2 do
-    covered[i], covered[i + 1] = add_groups(key, asked.spans[i], asked.spans[i + 1], asked, changed, firsts, counts)
+    local low, high = asked.spans[i], asked.spans[i + 1]
+    covered[i], covered[i + 1] = add_groups(key, low, high, asked, changed, most_groups, firsts, counts)
   end
   if asked.most and not is_index_exact(shard, asked.index, asked.any and {} or covered) then
     return nil
   end
-  local docs = #counts <= MOST_GROUPS and fetch_member_rows(shard, firsts)
+  local docs = #counts <= most_groups and fetch_member_rows(shard, firsts)
   return docs and { docs = docs, counts = counts } or nil
 end
 
@@ -167,6 +171,17 @@ local function fetch_changed_rows(shard, keys, is_listed)
   return fetch_page(shard, keys)
 end
 
+-- Returns how many groups of an index a request may seek. If it has `ends` and there are more, reading costs less.
+local function most_groups_to_seek(shard, asked)
+  local first_end = asked.ends and asked.ends[1]
+  if not (first_end and first_end.has_groups_within_spans) then
+    return MOST_GROUPS
+  end
+  local rows = spans_size(shard.prefix .. first_end.index, first_end.spans)
+  local seeks_per_group = #asked.ends + (asked.depth and 1 or 0) -- with `depth`, its size is sought too
+  return math.min(math.max(math.floor(rows / (ROWS_PER_SEEK * seeks_per_group)), FEW_GROUPS), MOST_GROUPS)
+end
+
 -- Returns a SummaryReply for one of the requests above or one for `count_rows`, or false if indexes cannot answer.
 -- The reply also has `unsettled`, the changed rows, and `unconfirmed`, the rows whose existence may still be in doubt.
 -- If the request `takes_foreign_rows`, the figures may leave out `foreign_rows`, which other libraries have added.
@@ -176,6 +191,7 @@ local function summarize(shard, asked)
   for _, primary_key in ipairs(asked.changed or {}) do
     changed.has_key[primary_key] = true
   end
+  local most_groups = most_groups_to_seek(shard, asked)
   shard.cache.may_confirm_later = true
   shard.cache.takes_foreign_rows = asked.takes_foreign_rows and (shard.cache.changed_rows or 0) == 0
   if (shard.cache.changed_rows or 0) > MAX_CHANGED_ROWS then
@@ -188,14 +204,14 @@ local function summarize(shard, asked)
     --#include read/circles
     summary = rows_in_circle(shard, asked)
   elseif asked.depth then
-    summary = distinct_groups(shard, asked, changed)
+    summary = distinct_groups(shard, asked, changed, most_groups)
   else
     local counts = count_rows(shard, asked, asked.any)
     summary = counts and { counts = counts }
   end
   if summary and asked.ends then
     --#include read/group_ends
-    summary.end_rows = group_end_rows(shard, asked.ends, changed, MOST_GROUPS)
+    summary.end_rows = group_end_rows(shard, asked.ends, changed, most_groups)
   end
   if not summary or asked.ends and not summary.end_rows then
     return false
