@@ -157,20 +157,28 @@ def test_check_finds_and_repairs_lost_postings(each_backend, lost):
     assert ids(Issue.find().search("cra", prefix=True).limit(5)) == [2, 1]
 
 
-@pytest.mark.parametrize("key_of", [int, "rlj:{}".format], ids=["numbers", "texts"])
-def test_rows_that_tie_in_their_score_are_read_in_the_order_of_their_keys(any_db, key_of, monkeypatch):
+def tied_rows(database, key_of):
+    """A model whose rows nearly all tie in a search for "crash", and their numbers with the best first."""
     key = (type(key_of(0)), Field(primary_key=True))
-    Row = model(any_db, any_db.base(), id=key, body=(str, Field(full_text_search=True)), odd=bool)
+    Row = model(database, database.base(), id=key, body=(str, Field(full_text_search=True)), odd=bool)
     numbers = Random(1).sample(range(-20, 280), 300)
     Row.add([Row(id=key_of(n), body="crash" if n % 100 == 7 else "crash report", odd=n % 2) for n in numbers])
-    best = sorted(numbers, key=lambda n: (n % 100 != 7, key_of(n)))
+    return Row, sorted(numbers, key=lambda n: (n % 100 != 7, key_of(n)))
+
+
+@pytest.mark.parametrize("key_of", [int, "rlj:{}".format], ids=["numbers", "texts"])
+def test_rows_that_tie_in_their_score_are_read_in_the_order_of_their_keys(any_db, key_of):
+    Row, best = tied_rows(any_db, key_of)
     hits, expected = Row.find().search("crash"), list(map(key_of, best))
     assert ids(hits.limit(10)) == expected[:10]
     assert ids(hits.where(Row.odd == False).limit(10)) == [key_of(n) for n in best if n % 2 == 0][:10]
     assert [row.id for row in hits.paginate(10, hits.paginate(90).next).items] == expected[90:100]
     assert rows_read(hits.limit(10).all) == 10
 
-    in_key_order = candidates.in_key_order
+
+def test_a_write_before_the_keys_of_tied_rows_are_read_does_not_show(each_backend, monkeypatch):
+    Row, expected = tied_rows(each_backend, int)
+    hits, in_key_order = Row.find().search("crash"), candidates.in_key_order
 
     def after_a_write(*arguments):
         elsewhere(lambda: (Row.delete(expected[4]), Row(id=expected[5], body="paint", odd=False).save()))
