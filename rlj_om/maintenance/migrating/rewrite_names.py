@@ -41,8 +41,7 @@ def may_be_edited(function: Any, finished: Iterable[str]) -> bool:
     from_same_file = {name for name in finished if name.rpartition("#")[0] == own.rpartition("#")[0]}
     if not (code and own and from_same_file) or own in from_same_file:
         return False
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
-    present = {_origin(code, ast.unparse(node)) for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)}
+    present = {_origin(code, source) for _, source in _functions_in_file_of(code)}
     return not from_same_file <= present
 
 
@@ -143,21 +142,31 @@ def _enclosed_values(function: FunctionType) -> tuple[Any, ...]:
 
 def _source(code: CodeType) -> str:
     """Return a function's source without comments or layout, which unlike bytecode outlasts an upgrade of Python."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
-    except SyntaxError:
-        return ""
-    found: list[ast.AST] = []
-    for node in ast.walk(tree):
+    found: list[str] = []
+    for node, source in _functions_in_file_of(code):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             if first_line == code.co_firstlineno:
-                found.append(node)
+                found.append(source)
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
             starts_on_same_line = node.lineno == code.co_firstlineno
             if starts_on_same_line and _contains(node.body, code):
-                found.append(node)
-    return ast.unparse(found[-1]) if found else ""  # of nested lambdas, the innermost comes last
+                found.append(source)
+    return found[-1] if found else ""  # of nested lambdas, the innermost comes last
+
+
+def _functions_in_file_of(code: CodeType) -> list[tuple[ast.AST, str]]:
+    return _functions_in("".join(linecache.getlines(code.co_filename)))
+
+
+@functools.lru_cache(maxsize=4)  # a script of rewrites asks several times for each tenant
+def _functions_in(file_text: str) -> list[tuple[ast.AST, str]]:
+    """List a file's functions and lambdas, outer ones first, each with its source without comments or layout."""
+    try:
+        nodes = ast.walk(ast.parse(file_text))
+    except SyntaxError:
+        return []
+    return [(node, ast.unparse(node)) for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
 
 
 def _contains(body: ast.expr, code: CodeType) -> bool:
