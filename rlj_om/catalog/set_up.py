@@ -18,7 +18,6 @@ from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema import tenants
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.evolution.recorded_fields import initial_fields
-from rlj_om.schema.evolution.reused_names import model_digest
 from rlj_om.schema.records.entries import SORTED_SETS
 from rlj_om.schema.records.record import FORMAT, Backend, Fields, TableRecord
 from rlj_om.schema.tables.table import Table
@@ -62,7 +61,7 @@ def new_record(table: Table, backend: Backend) -> TableRecord:
     record = TableRecord(
         FORMAT, backend, table.name, table.prefix, table.shape, table_id=now, version=now, layout_version=now
     )
-    record = replace(record, tenant=tenants.current.get(), secret=new_secret(), migrated_models=(model_digest(table),))
+    record = replace(record, tenant=tenants.current.get(), secret=new_secret())
     record = replace(record, key_names=table.key_names, rules=table.rules, fields=initial_fields(table, has_rows=False))
     return on_backend(record, table, backend)
 

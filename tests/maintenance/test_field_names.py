@@ -55,8 +55,8 @@ def test_a_new_field_does_not_read_a_removed_fields_values(lone, name):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"size": (int, 5)}, {"size": (str, "0")}, {"size": (int, ...)}, {"size": (int, 0), "added": (int, 0)}],
-    ids=["another default", "another type", "no default", "beside a new field"],
+    [{"size": (int, 5)}, {"size": (str, "0")}, {"size": (int, ...)}],
+    ids=["another default", "another type", "no default"],
 )
 def test_nor_does_it_while_the_older_release_may_be_running(lone, fields):
     Base = lone.base()
@@ -71,15 +71,12 @@ def test_nor_does_it_while_the_older_release_may_be_running(lone, fields):
     assert model(Base, size=(int, Field(5, was="size"))).get(1).size == 7
 
 
-def test_a_migration_refuses_any_new_model_that_has_the_name(lone):
+def test_a_migration_by_a_rollback_or_a_partial_model_does_not_stop_the_next_release(lone):
     Base = lone.base()
     model(Base, size=(int, 0))(id=1, size=7).save()
-    Without, New = model(Base, colour=(str, "")), model(Base, colour=(str, ""), size=(int, 0))
-    rlj_om.migrate(Without)
-    with pytest.raises(SchemaError, match=r"removed.*was='size'"):
-        rlj_om.migrate(New)
-    rlj_om.rewrite(Without, lambda old: {"id": old["id"]})
-    assert rlj_om.migrate(New) == [] and New.get(1).size == 0
+    rlj_om.migrate(model(Base))
+    Next = model(Base, size=(int, 0), colour=(str, ""))
+    assert Next.get(1).size == 7 and rlj_om.migrate(Next) == [] and Next.get(1).size == 7
 
 
 def test_the_older_releases_go_on_and_can_be_rolled_back_to(lone):

@@ -190,7 +190,6 @@ class Restore:
             has_unverified_fields=item.record.has_unverified_fields,
             rewrites=item.record.rewrites,
             unsure_rewrites=item.record.unsure_rewrites,
-            migrated_models=item.record.migrated_models,
             retired_names=item.record.retired_names,
             feed_lifetime_ms=max(item.record.feed_lifetime_ms, table.feed),
             row_pass_id=set_up.new_version() if item.record.has_unverified_fields else 0,

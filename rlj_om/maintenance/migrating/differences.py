@@ -28,7 +28,6 @@ from rlj_om.schema.tables.table import Table
 
 T = TypeVar("T")
 
-_MOST_MODELS = 20  # that a record remembers
 _FORMAT_OF_0_2 = 2  # the stored format of rlj-om 0.2.0
 _INDEX_FORMS_OF_0_2 = ("order", "compound", "rollup", "words", "interval", "bucket", "search", "vector")
 
@@ -86,7 +85,7 @@ class Differences:
         self.table = table
         self.store = store
         self.record = record = store.record
-        self.comparison = comparison = SchemaComparison(table, record, migrating=True)
+        self.comparison = comparison = SchemaComparison(table, record)
         self.drop = drop
         self.has_foreign_rows = has_foreign_rows
         self.keeps_format = record.format == _FORMAT_OF_0_2 and not drop  # since that version may still be running
@@ -311,15 +310,6 @@ class Differences:
                 stored = reused_names.marked(stored, self.drop)
             fields.append(stored)
         return in_format(tuple(fields), self.record.format)
-
-    def final_models(self) -> tuple[str, ...]:
-        """Return the digests of the models that have migrated the table, with this one among them."""
-        known, digest = self.record.migrated_models, reused_names.model_digest(self.table)
-        # If the record names no model yet, the older release would be taken for a new one.
-        would_omit_older = not known and not self.drop and self.comparison.lacked
-        if digest in known or would_omit_older or self.record.format < FORMAT:
-            return known
-        return (*known, digest)[-_MOST_MODELS:]
 
     def _requirement(self, field: DeclaredField, stored: StoredField) -> Literal["", "declared", "enforced"]:
         """Return how strictly the record should require a field.

@@ -119,7 +119,6 @@ class Migration:
             self.upgrade_rows,
             self._update_indexes_and_rules,
             self._finalize_fields,
-            self._note_model,
             self._index_foreign_rows,
             self.finish,
         )
@@ -414,11 +413,6 @@ class Migration:
             fields = tuple(replace(field, rename_stage="clearing") if field.rename_stage else field for field in fields)
             return (yield from self.change(breaks_reads=True, fields=fields, row_pass_id=self.row_pass_id))
         return False
-
-    def _note_model(self) -> Op[bool]:
-        """Record the model, so that it is known for an older one once a later model has removed one of its fields."""
-        models = self.differences.final_models()
-        return models != self.store.record.migrated_models and (yield from self.change(migrated_models=models))
 
     def _index_foreign_rows(self) -> Op[bool]:
         """Put other libraries' rows into the indexes, once. This leaves the record alone, so it counts as no step."""

@@ -55,7 +55,7 @@ def _held_by_no_row(
 
 def displaced(store: Store, table: Table) -> Op[list[RemovedField]]:
     """Return the fields that no row holds, and whose names the model gives to other fields."""
-    comparison = SchemaComparison(table, store.record, migrating=True)
+    comparison = SchemaComparison(table, store.record)
     return _held_by_no_row(store, comparison, comparison.displaced if store.record.fields else [])
 
 

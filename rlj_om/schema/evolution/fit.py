@@ -57,11 +57,10 @@ class SchemaComparison:
     """A model's fields, paired with those in its table's record.
 
     `recorded` is the record's fields, and `fields` adds those that only the model has.
-    A field's `names` are its own, after those of the fields that it is embedded in. A comparison that is for
-    `migrating` takes a model that has not migrated the table before to be a new one.
+    A field's `names` are its own, after those of the fields that it is embedded in.
     """
 
-    def __init__(self, table: Table, record: TableRecord, *, migrating: bool = False) -> None:
+    def __init__(self, table: Table, record: TableRecord) -> None:
         self.table = table
         self.record = record
         self.recorded = record.fields or initial_fields(table, has_rows=True, indexes=record.indexes)
@@ -87,21 +86,16 @@ class SchemaComparison:
         self.fields = (*self.recorded, *added.values())
         self.declared = {stored.names: field for field, stored in self.field_pairs}  # by the record's names
         self.missing_from_some_rows = [(field, stored) for field, stored in self.field_pairs if stored.may_lack]
-        self._reused = self._reused_names(migrating)
+        self._reused = self._reused_names()
         self.displaced += self._reused
 
-    def _reused_names(self, migrating: bool) -> list[RemovedField]:
-        """List the removed fields whose names the model has, unless it could be the release from before that."""
-        if not any(stored.is_removed or stored.is_left_out or stored.inner_fields for stored in self.recorded):
-            return []
-        is_known = reused_names.model_digest(self.table) in self.record.migrated_models
-        is_new = bool(self.added or (migrating and self.record.migrated_models))
+    def _reused_names(self) -> list[RemovedField]:
+        """List the removed fields whose names the model gives to what may be other fields."""
         reused = []
         for field, stored in self.field_pairs:
-            if reused_names.reuses_name(field, stored, is_known=is_known, is_new=is_new):
+            if reused_names.reuses_name(field, stored):
                 reused.append(RemovedField(stored))
-            inner = reused_names.reused_inner_fields(field, stored, is_known=is_known, is_new=is_new)
-            reused += [RemovedField(stored, name) for name in inner]
+            reused += [RemovedField(stored, name) for name in reused_names.reused_inner_fields(field, stored)]
         return reused
 
     def _counterpart(self, field: DeclaredField, parent: Names) -> StoredField | None:

@@ -1,31 +1,21 @@
 """Keeps a new field from reading the values of a removed one whose name it has.
 
 A migration marks each field that its model lacks. With `drop` the mark is `is_removed`, and any model that has the name
-is refused. Without `drop` it is `is_left_out`. The older release may still be running then, so a model that has the
-name is refused only if it shows that it is not that release. The fields of the models in dicts and unions get the same
-marks.
+is refused. Without `drop` it is `is_left_out`. The migration may then have been that of a rollback, or of a service
+that uses only some fields, so a model is refused only if it declares the field as no other has. The fields of the
+models in dicts and unions get the same marks.
 """
 
-import hashlib
 from collections.abc import Iterator
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rlj_om.owned_caches import cached_on_owner
-from rlj_om.schema.evolution.stored_fields import DeclaredField, declared_fields, widens
+from rlj_om.schema.evolution.stored_fields import DeclaredField, widens
 from rlj_om.schema.records.domains import undescribed_models
 from rlj_om.schema.records.record import InnerField, StoredField
-from rlj_om.schema.tables.table import Table
 
 Marked = TypeVar("Marked", StoredField, InnerField)
-
-
-@cached_on_owner()
-def model_digest(table: Table) -> str:
-    """Return a digest of the names, types and defaults of a model's fields, which tells releases apart."""
-    fields = [(f.names, f.type, f.default, f.required, sorted(f.inner_fields.items())) for f in declared_fields(table)]
-    return hashlib.sha256(repr(sorted(fields)).encode()).hexdigest()[:8]
 
 
 def claims_values_of(field: DeclaredField, stored: StoredField) -> bool:
@@ -33,29 +23,25 @@ def claims_values_of(field: DeclaredField, stored: StoredField) -> bool:
     return (field.names[-1] if field.is_brought_back else field.was) == stored.names[-1]
 
 
-def reuses_name(field: DeclaredField, stored: StoredField, *, is_known: bool, is_new: bool) -> bool:
-    """Tell whether a model's field may be another than the removed one whose name it has.
-
-    The model `is_known` if it has migrated the table before, and `is_new` if something else shows that it is newer.
-    """
+def reuses_name(field: DeclaredField, stored: StoredField) -> bool:
+    """Tell whether a model's field may be another than the removed one whose name it has."""
     if claims_values_of(field, stored):
         return False
     has_new_default = field.type == stored.type and field.default not in (stored.default, *stored.other_defaults)
-    differs = has_new_default or widens(stored.type, field.type)
-    return _is_barred_by_mark(stored, is_known=is_known, is_new=is_new or differs)
+    return _is_barred_by_mark(stored, is_declared_anew=has_new_default or widens(stored.type, field.type))
 
 
-def _is_barred_by_mark(marks: StoredField | InnerField, *, is_known: bool, is_new: bool) -> bool:
-    """Tell whether a field's name is closed to a model: to any once it is removed, and to a newer one if left out."""
-    return marks.is_removed or (marks.is_left_out and is_new and not is_known)
+def _is_barred_by_mark(marks: StoredField | InnerField, *, is_declared_anew: bool) -> bool:
+    """Tell whether a name is closed: to any field once it is removed, and to one declared anew if it is left out."""
+    return marks.is_removed or (marks.is_left_out and is_declared_anew)
 
 
-def reused_inner_fields(field: DeclaredField, stored: StoredField, *, is_known: bool, is_new: bool) -> Iterator[str]:
+def reused_inner_fields(field: DeclaredField, stored: StoredField) -> Iterator[str]:
     """Do as `reuses_name` does for the models in a field's dicts and unions, and yield each such `Class.field`."""
     for inner in stored.inner_fields:
         if inner.name in field.inner_fields and inner.name not in field.inner_brought_back:
-            differs = field.inner_fields[inner.name] not in inner.defaults
-            if _is_barred_by_mark(inner, is_known=is_known, is_new=is_new or differs):
+            has_new_default = field.inner_fields[inner.name] not in inner.defaults
+            if _is_barred_by_mark(inner, is_declared_anew=has_new_default):
                 yield inner.name
 
 

@@ -225,7 +225,7 @@ class StoredField(Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES)
     # For the models in its dicts and unions: each `Class.field`, with the JSON that stands in where one lacks it.
     inner_defaults: tuple[tuple[str, str], ...] = ()
     is_removed: bool = False  # by a migration with `drop`, so a model that has its name means another field
-    is_left_out: bool = False  # by the latest migration, which had no `drop`, so only older programs should have it
+    is_left_out: bool = False  # by the latest migration, which had no `drop`, so it may not be declared anew
     other_defaults: tuple[str, ...] = ()  # those besides `default` that the models which have used it declare
     inner_fields: tuple[InnerField, ...] = ()  # those of the models in its dicts and unions
 
@@ -290,7 +290,6 @@ class TableRecord(Struct, frozen=True, rename=_STORED_NAMES):
     rewritten_by: str = ""  # that rewrite's name
     rewrites: tuple[str, ...] = ()  # the names of the rewrites that every row has been through
     unsure_rewrites: tuple[str, ...] = ()  # of a tenant's table, those that its first rows may be older or newer than
-    migrated_models: tuple[str, ...] = ()  # digests of the latest models to set it up or migrate it, the latest last
     closed_for: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
     nested_prefixes: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
     feed_lifetime_ms: int = 0  # the milliseconds for which each change is kept, or 0 for no feed
