@@ -97,6 +97,7 @@ class Ending:
             yield from self._commit_session(writing, NO_WRITES)
             raise
         yield from self._commit_sessions()
+        calls.update_callers_models()
 
     @contextmanager
     def _scope_for_hook(self) -> Iterator[None]:

@@ -22,8 +22,8 @@ from rlj_om.wire.effects import Compute, Op
 from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.write import batches
 from rlj_om.write.hooks import hooked_tables
-from rlj_om.write.intents import Delete, Intent
-from rlj_om.write.row_changes import change_between
+from rlj_om.write.intents import Delete, Intent, assign, origin_of
+from rlj_om.write.row_changes import change_between, differing_values
 
 _MOST_ROUNDS = 100  # of hooks whose writes call for further hooks
 
@@ -58,6 +58,8 @@ class HookCalls:
         self._contexts = contexts
         self._in_block = in_block
         self._shown: dict[RowName, Doc | None] = {}  # each row as a hook was last told of it
+        self._callers_writes = writes()
+        self._before_hooks_wrote: dict[RowName, Doc] = {}  # the rows that a hook has changed, as it found them
 
     def run(self) -> Op[None]:
         """Call the hooks, round after round, until a round has written nothing."""
@@ -75,6 +77,14 @@ class HookCalls:
             f"{names} kept being called by the hooks' own writes, {_MOST_ROUNDS} times over, so nothing was written. "
             "Have the hook look at change.fields, and return when only the fields that it sets have changed."
         )
+
+    def update_callers_models(self) -> None:
+        """After the commit, give each model that the caller wrote what the hooks have changed in its row."""
+        for intent in self._callers_writes.intents() if self._before_hooks_wrote else ():
+            name = (intent.table.prefix, intent.key)
+            before, after = self._before_hooks_wrote.get(name), self._shown.get(name)
+            if before and after and origin_of(intent.model):
+                _catch_up(intent, before, after)
 
     def _read_changed_rows(self, writes: WriteHistory, tables: dict[str, Table]) -> Op[None]:
         """Apply the writes in the workspace, and record as a read which stored rows of these tables they change."""
@@ -106,8 +116,11 @@ class HookCalls:
         last_delete = next((intent for intent in reversed(writes.intents()) if isinstance(intent, Delete)), None)
         changes = []
         for name, store, stored, new in sorted(self._changed_rows(tables), key=lambda row: order.get(row[0], -1)):
+            was_shown = name in self._shown
             old, self._shown[name] = self._shown.get(name, stored), new
             if (old and old.text) != (new and new.text):
+                if was_shown and old:
+                    self._before_hooks_wrote.setdefault(name, old)
                 cause = intents.get(name, last_delete)
                 context = self._contexts[cause] if cause and cause in self._contexts else context_of_call()
                 changes.append((tables[name[0]], store, old, new, context))
@@ -124,6 +137,21 @@ class HookCalls:
         if change and table.triggers.on_write:
             with self._in_block():
                 table.triggers.on_write(change.old if change.new is None else change.new, change)
+
+
+def _catch_up(intent: Intent, before: Doc, after: Doc) -> None:
+    """Bring a write's model from one version of its row to the next, and keep its unsaved assignments.
+
+    A model that was outdated already is left as it is, so that saving it still conflicts.
+    """
+    table, store, model = intent.table, intent.store, intent.model
+    remembered, old, new = (
+        table.codec.values(_model(table, store, doc)) for doc in (Doc(origin_of(model) or b""), before, after)
+    )
+    if not differing_values(remembered, old):
+        unsaved = differing_values(old, table.codec.values(model))
+        assign(model, {name: new[name] for name in differing_values(old, new) if name not in unsaved})
+        table.codec.remember(model, after.text, store.identity)
 
 
 def _model(table: Table, store: Store, doc: Doc | None) -> Any:

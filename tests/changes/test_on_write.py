@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import ContextVar
 from types import SimpleNamespace
 
@@ -226,3 +227,28 @@ def test_a_hook_runs_for_the_tenant_and_user_of_its_write(each_backend, is_async
             ("ann", "insert"),
             ("bob", "delete"),
         ]
+
+
+@pytest.mark.parametrize("block", [nullcontext, transaction])
+def test_the_callers_model_gets_what_the_hook_writes_to_its_row(each_backend, block):
+    class Invoice(each_backend.base()):
+        id: int = Field(primary_key=True)
+        total: int = 0
+        doubled: int = 0
+        note: str = ""
+
+        def on_write(self, change):
+            if "total" in change.fields and change.new:
+                self.update(doubled=2 * self.total)
+
+    with block():
+        invoice = Invoice.create(id=1, total=4)
+        invoice.note = "unsaved"
+    assert (invoice.doubled, invoice.save().note, Invoice.get(1).note) == (8, "unsaved", "unsaved")
+    with block():
+        invoice.update(total=5)
+    assert invoice.save() == Invoice.get(1) and invoice.doubled == 10
+    Invoice.get(1).update(note="another's")
+    invoice.update(total=6)
+    with pytest.raises(rlj_om.ConflictError):
+        invoice.save()
