@@ -37,7 +37,7 @@ def test_only_compat_uses_private_parts():
     for path in (path for path in PACKAGE.rglob("*.py") if "compat" not in path.parts):
         for node in ast.walk(ast.parse(path.read_text())):
             module = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
-            name = node.attr if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self" else ""
+            name = node.attr if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self" else ""
             private = name in PRIVATE or name.startswith("__pydantic")
             if module.startswith(("pydantic._", "pydantic_core._", "redis_om.")) or (
                 private and name not in DOCUMENTED

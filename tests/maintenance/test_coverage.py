@@ -18,7 +18,18 @@ import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, ForeignKeyError, JsonModel, SchemaError, ServerError, bulk, using
 from rlj_om.api import registry
 from rlj_om.bulk import backups
-from tests.support.maintenance import Stopped, at_step, dump, hash_base, model, prefix_of, record_of, stepwise, stop
+from tests.support.maintenance import (
+    LONG,
+    Stopped,
+    at_step,
+    dump,
+    hash_base,
+    model,
+    prefix_of,
+    record_of,
+    stepwise,
+    stop,
+)
 
 TENANTS = ["", "a*[1]", "acme"]
 
@@ -302,7 +313,7 @@ def test_the_commands_cover_every_tenant_or_the_one_named(lone, terminal):
 def test_a_restore_of_tenants_can_be_stopped_at_any_step_and_run_again(place):
     names = ["", "acme"]
     data = dumped(*filled(*league(place.base(), place.partitions), names))
-    for step in itertools.count(1):
+    for step in itertools.count(1, 1 if LONG else 3):
         models, between = league(place.base(), place.partitions), at_step(step, stop)
         op = backups._restore(io.BytesIO(data), models, False, None)
         has_ended = False

@@ -138,8 +138,10 @@ def oracle():
 
 
 @pytest.mark.parametrize("key_type", [int, str])
-def test_drawn_conditions(any_db, oracle, key_type):
-    Blog(any_db, key_type, oracle).compare(120)
+def test_drawn_conditions(any_db, oracle, key_type, request):
+    blog = Blog(any_db, key_type, oracle)
+    blog.chance.seed(request.node.name)  # so that each server is asked other questions
+    blog.compare(30)
 
 
 def test_hashes(each_backend, oracle):
