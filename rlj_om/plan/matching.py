@@ -281,7 +281,19 @@ def index_matches(
             yield found
 
 
-def composite_key_matches(store: Store, source: Source, conditions: Sequence[Predicate]) -> list[IndexMatch]:
+def countable_matches(
+    store: Store, source: Source, conditions: Sequence[Predicate], key: Column | None = None
+) -> Iterator[IndexMatch]:
+    """Yield what `index_matches` does, and then the match of a composite primary key, read as a compound index."""
+    yield from index_matches(store, source, conditions, key)
+    for match in composite_key_matches(store, source, conditions, key)[:1]:
+        if match.keyed or key is None:
+            yield match
+
+
+def composite_key_matches(
+    store: Store, source: Source, conditions: Sequence[Predicate], join_key: Column | None = None
+) -> list[IndexMatch]:
     """Return the matches of a composite primary key's sorted set with the conditions on the key's leading fields.
 
     That set is spelt as a compound index on those fields is. The first match reads it as one, and so has the order of
@@ -294,8 +306,8 @@ def composite_key_matches(store: Store, source: Source, conditions: Sequence[Pre
     if not (are_fields_spelt_alike and store.reads_as_indexed(source.table)):
         return []
     as_compound = Index("compound", tuple(part.path for part in key.parts), "+" * len(key.parts))
-    by_fields = IndexMatch(SortedIndex(store, index, as_compound), list(key.parts), conditions, None)
-    if by_fields.has_several_spans or not by_fields.serves:
+    by_fields = IndexMatch(SortedIndex(store, index, as_compound), list(key.parts), conditions, join_key)
+    if by_fields.keyed or by_fields.has_several_spans or not by_fields.serves:
         return [by_fields]
     by_key = IndexMatch(SortedIndex(store, index), [key], conditions, None)
     by_key.narrow_to(by_fields)

@@ -35,7 +35,7 @@ from rlj_om.expr.nodes import Aggregate, Case, Param, Term, columns_in
 from rlj_om.plan import access
 from rlj_om.plan.counting import index_counter
 from rlj_om.plan.logical import Scan
-from rlj_om.plan.matching import index_label, index_matches
+from rlj_om.plan.matching import countable_matches, index_label
 from rlj_om.plan.restrictions import AllowedValues, allowed_values
 from rlj_om.plan.seeks import Seek
 from rlj_om.plan.table_usage import TableUsage, filtered_columns
@@ -433,7 +433,7 @@ class DistinctValuesSummary(_SampledSummary):
         self.usable = False
         if usage.summed or not usage.columns:
             return
-        for match in index_matches(store, scan.source, scan.conditions):
+        for match in countable_matches(store, scan.source, scan.conditions):
             needed = usage.columns | filtered_columns(
                 Scan(scan.source, tuple(set(scan.conditions) - set(match.serves)))
             )

@@ -4,6 +4,7 @@ import itertools
 import operator
 import random
 import sqlite3
+from collections import Counter
 from datetime import date
 from decimal import Decimal
 
@@ -69,6 +70,11 @@ def test_pages_are_those_of_sqlite(any_db, types):
         seconds = [keys[number][1] for number in expected]
         extremes = (min(seconds, default=None), max(seconds, default=None))
         assert unsorted.select(func.min(Cell.b), func.max(Cell.b)).all() == [extremes], statement
+        assert unsorted.count() == len(expected), statement
+        for fields in ([Cell.a], [Cell.a, Cell.b]):
+            groups = unsorted.group_by(*fields).select(*fields, func.count())
+            sizes = Counter(keys[number][: len(fields)] for number in expected)
+            assert sorted(groups) == sorted((*group, size) for group, size in sizes.items()), statement
         page = query.paginate(3)
         assert [cell.number for cell in page.items] == expected[:3], statement
         if page.next:
@@ -79,7 +85,7 @@ def test_pages_are_those_of_sqlite(any_db, types):
 
 
 @pytest.mark.parametrize("has_foreign_key", [False, True])
-def test_a_page_of_one_parent_reads_few_rows(db, has_foreign_key):
+def test_pages_and_counts_of_one_parent_read_few_rows(db, has_foreign_key):
     Base = db.base()
 
     class Event(Base):
@@ -109,3 +115,14 @@ def test_a_page_of_one_parent_reads_few_rows(db, has_foreign_key):
     with rlj_om.trace() as calls:
         assert len(tickets.all()) == 400
     assert calls[0].rows_read == 400
+    by_event = Ticket.find().group_by(Ticket.eventid).select(Ticket.eventid, func.count())
+    joined = Event.find().left_join(Ticket, Ticket.eventid == Event.id).where(Ticket.seat >= 100)
+    with rlj_om.trace() as calls:
+        assert tickets.count() == 400
+        assert sorted(by_event.all()) == [(eventid, 400) for eventid in range(4)]
+        assert joined.where(Event.id == 1).group_by(Event.id).select(func.count()).all() == [(300,)]
+    assert [call.rows_read for call in calls] == [0, 4, 1]
+    with rlj_om.transaction():
+        tickets.where(Ticket.seat < 2).delete()
+        Ticket.create(eventid=2, seat=400)
+        assert tickets.count() == dict(by_event.all())[2] == 399
