@@ -233,7 +233,8 @@ class QueryTranslator:
     def condition(self, node: Expression, negated: bool = False) -> Condition:
         """Translate a condition or, with `negated`, its opposite.
 
-        NOT is passed down, because NOT IN (SELECT ...) is more than the opposite of an EXISTS.
+        NOT is passed down, because NOT IN (SELECT ...) is more than the opposite of an EXISTS. The result is for
+        filtering, and must not be negated: it may be NULL where the condition is false, as for `flag IS TRUE`.
         """
         match node:
             case nodes.LogicalNot(operand):
@@ -260,6 +261,12 @@ class QueryTranslator:
                 test = self._exists(select, subject)
             case nodes.ExistsSubquery(select):
                 test = self._exists(select)
+            # An index serves an equality better than its negation, so these test for the other value instead.
+            case nodes.ColumnReference() if node.type is types.BOOL:
+                return self.term(node) == (not negated)
+            case nodes.TruthTest(nodes.ColumnReference() as flag, expected) if flag.type is types.BOOL:
+                term = self.term(flag)
+                return (term == (not expected)) | Expr.is_null(term) if negated else term == expected
             case _:
                 test = translated(node, self._simple_condition)
         return ~test if negated else test
