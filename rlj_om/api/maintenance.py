@@ -217,6 +217,7 @@ def rewrite(
     The table remembers a finished rewrite by its `name`, which defaults to one made from the function and its code.
     A second call with that name does nothing, and returns 0. So does a call for a tenant that is newer than it.
     `if_unsure` says what to do for a tenant whose rows may be older or newer, as if it came in the middle of a loop.
+    With "skip", a restored tenant is also spared a rewrite that it has missed.
     """
     return run(_rewrite(model, function, name, if_unsure, drop, progress))
 

@@ -22,7 +22,7 @@ from rlj_om.catalog import inventory
 from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import QueryError, SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.backup import dump as dumping
-from rlj_om.maintenance.backup import renamings, restore_marks
+from rlj_om.maintenance.backup import missed_rewrites, renamings, restore_marks
 from rlj_om.maintenance.backup.restore import Restore
 from rlj_om.maintenance.steps.jobs import Progress
 from rlj_om.maintenance.steps.violations import constraint_error
@@ -41,7 +41,8 @@ class RowCounts(dict[str, int]):
 
     `by_tenant` has the same for each tenant, with "" for no tenant. After a dump, `left_out` has the key prefixes of
     the server's other tables; it is None if the server would not list them. After a restore, `needs_migration` says
-    whether a model differs from its table.
+    whether a model differs from its table, or a table has missed a rewrite. `missed_rewrites` names those rewrites, by
+    the table's key prefix.
     """
 
     def __init__(self) -> None:
@@ -49,6 +50,7 @@ class RowCounts(dict[str, int]):
         self.by_tenant: dict[str, dict[str, int]] = {}
         self.left_out: list[str] | None = []
         self.needs_migration = False
+        self.missed_rewrites: dict[str, list[str]] = {}
 
     def _add(self, tenant: str, names: Iterable[str], counts: Iterable[int]) -> None:
         """Add one tenant's row counts, which come in the order of the models' names."""
@@ -140,6 +142,8 @@ def _restore(
         for tenant, section in matching.destinations(reader.sections).items():
             if job := (yield from for_tenant(tenant, prepare, section, progress_for(tenant, progress))):
                 jobs[tenant] = job
+        in_dump = (record for section in reader.sections for record in section.records)
+        yield from missed_rewrites.tell_jobs(jobs.values(), in_dump)
         return (yield from _run_restores(jobs))
 
 
@@ -152,7 +156,9 @@ def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
             yield from for_tenant(tenant, job.begin)
         for tenant, job in jobs.items():
             counts._add(tenant, (item.table.name for item in job.dumped), (yield from for_tenant(tenant, job.run)))
-            counts.needs_migration = counts.needs_migration or (yield from for_tenant(tenant, job.needs_migration))
+            counts.missed_rewrites |= yield from for_tenant(tenant, job.overdue_rewrites)
+            is_known = counts.needs_migration or bool(counts.missed_rewrites)
+            counts.needs_migration = is_known or (yield from for_tenant(tenant, job.needs_migration))
     except UnreachableError:  # nothing can be removed now, and running the restore again goes on from here
         raise
     except (SchemaError, ServerError):  # such as a full server

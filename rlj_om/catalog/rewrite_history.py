@@ -19,8 +19,8 @@ from rlj_om.wire.server import Server
 
 
 def awaits(record: TableRecord, rewrite: str) -> bool:
-    """Tell whether the table's rows are known to be from before a rewrite."""
-    return rewrite not in record.rewrites and rewrite not in record.unsure_rewrites
+    """Tell whether the table's rows are known to be from before a rewrite, and are in use in that form."""
+    return rewrite not in (*record.rewrites, *record.unsure_rewrites, *record.missed_rewrites)
 
 
 def sample_tenants(server: Server, table: Table, finished: Collection[str] = ()) -> Op[list[TableRecord]]:
@@ -36,7 +36,7 @@ def sample_tenants(server: Server, table: Table, finished: Collection[str] = ())
         return samples
     known = list(dict.fromkeys((*noted, table.prefix)))  # all that a user who may not run SCAN can go by
     listed = yield from unless_refused(inventory.table_prefixes(server, [table.own_prefix]))
-    records = yield from unless_refused(_tenants_records(server, table, listed or known))
+    records = yield from unless_refused(tenants_records(server, table, listed or known))
     if records is None:
         return samples
     samples = _choose_samples(records, dict.fromkeys((*rewrites_of(records), *finished)))
@@ -67,7 +67,7 @@ def _choose_samples(records: Iterable[TableRecord], rewrites: Iterable[str]) -> 
     return list({record.prefix: record for record in chosen if record}.values())
 
 
-def _tenants_records(server: Server, table: Table, prefixes: Iterable[str]) -> Op[list[TableRecord]]:
+def tenants_records(server: Server, table: Table, prefixes: Iterable[str]) -> Op[list[TableRecord]]:
     """Read the records of those tables, among these, that are tenants' copies of the model's."""
     tenant_of = {prefix: prefix.partition(":")[0] for prefix in prefixes if prefix != table.own_prefix}
     likely = [prefix for prefix, tenant in tenant_of.items() if prefix == tenants.prefixed(table.own_prefix, tenant)]

@@ -217,7 +217,9 @@ class Catalog:
         cached = table.prefix in self._stores
         store = yield from self.ensure_table(table)
         comparison = SchemaComparison(table, store.record)
-        if store.record.fields and (fields := comparison.fields_to_record(writing)) != store.record.fields:
+        if store.record.overdue_rewrites:
+            refused = why_behind_on_rewrites(store.record)
+        elif store.record.fields and (fields := comparison.fields_to_record(writing)) != store.record.fields:
             # A reused name shows only in the record that has not yet learnt from this model.
             refused = comparison.name_refusal()
             refused = refused or SchemaComparison(table, replace(store.record, fields=fields)).refusal(writing)
@@ -370,6 +372,17 @@ def why_closed(table: Table, record: TableRecord) -> str | None:
         job = f"rlj_om.{record.closed_for}()"
         return f"The table at {table.prefix}* is closed until {job} is done. If that was stopped, run it again."
     return None
+
+
+def why_behind_on_rewrites(record: TableRecord) -> str | None:
+    """Return the error message for a restored table that has yet to get the rewrites that it missed, or None."""
+    if not record.overdue_rewrites:
+        return None
+    return (
+        f"The table at {record.prefix}* was restored from a dump that lacks these rewrites, which the other tables of "
+        f"{record.model} have had: {', '.join(map(repr, record.overdue_rewrites))}. Run rlj_om.rewrite() for this "
+        "tenant with each. To keep the rows as they are, pass that name= and if_unsure='skip'."
+    )
 
 
 def _why_key_layout_differs(table: Table, record: TableRecord) -> str | None:

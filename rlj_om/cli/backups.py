@@ -74,11 +74,17 @@ def restore(project: UserProject, file: BinaryIO, models: tuple[str, ...], remov
       rlj --tenant acme restore shop.rlj
     """
     from rlj_om import bulk
+    from rlj_om.cli.results import terminal_text
 
     # A base class may have a table in the dump, though it has none on this server yet.
     chosen = [project.model(name, any_base=True) for name in models] or project.classes
     with progress() as report:
         counts = bulk.restore(file, *chosen, partial=bool(models), removed=removed, progress=report)
     click.echo(f"Restored {_summary(counts)}.")
-    if counts.needs_migration:
+    if counts.missed_rewrites:
+        click.echo("These tables cannot be used until they get the rewrites that the others have had since the dump:")
+        for prefix, names in counts.missed_rewrites.items():
+            click.echo(terminal_text(f"  {prefix}* needs {', '.join(map(repr, names))}"))
+        click.echo("Run your script of rewrites, and then `rlj migrate`.")
+    elif counts.needs_migration:
         click.echo("The models differ from the dump's. Run `rlj migrate`.")

@@ -8,7 +8,7 @@ from rlj_om.backends.store import Store
 from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.row_counts import count_rows
 from rlj_om.catalog.scans import primary_key_set, run_on_shard, unless_refused
-from rlj_om.catalog.tables import Catalog
+from rlj_om.catalog.tables import Catalog, why_behind_on_rewrites
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance import feeds
 from rlj_om.maintenance.migrating.breaking import NEEDS_DROP
@@ -48,7 +48,7 @@ class TableStatus:
     steps: list[str] = field(default_factory=list)
     """What `migrate` would do, including the changes that would break running programs."""
     problem: str | None = None
-    """Why `migrate` would refuse, or None if it would not."""
+    """Why `migrate` would refuse, or which rewrites a restored table still needs. It is None if all is well."""
     tenant: str = field(default_factory=tenants.current.get)
     """The tenant whose table it is. It is empty outside any tenant."""
     feed: int | None = None
@@ -89,6 +89,8 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
                 found.problem = "The migration would break running programs, so it needs drop=True."
         except SchemaError as refusal:
             found.problem = str(refusal)
+        if store and (reason := why_behind_on_rewrites(store.record)):
+            found.problem = reason
         return found
 
     return catalog.with_retries(attempt)

@@ -439,6 +439,51 @@ def test_a_tenant_that_is_newer_than_a_restore_goes_by_the_restored_tenants(db):
     drop_in(db, "an", Thing)
 
 
+def restore_in(db, tenant, backup, Thing):
+    with in_tenant(db, tenant):
+        rlj_om.drop(Thing)
+        return bulk.restore(io.BytesIO(backup.getvalue()), Thing)
+
+
+@pytest.mark.parametrize(("name", "answer", "done"), [("first", "refuse", 1), ("first", "skip", 0), (None, "apply", 1)])
+def test_a_restored_tenant_is_refused_until_it_gets_the_rewrite_that_it_missed(db, name, answer, done):
+    Thing, backup = model(db.base(), done=(int, 0)), io.BytesIO()
+    create_in(db, "abc", Thing)
+    bulk.dump(backup, Thing)
+    rewrite_in(db, "abc", Thing, name=name)
+    recorded = name or default_name(once_more)
+    for tenant in "ab":
+        counts = restore_in(db, tenant, backup, Thing)
+        assert counts.needs_migration
+        assert list(counts.missed_rewrites.values()) == [[recorded]]
+    create_in(db, "n", Thing, done=1)
+    assert rewrite_in(db, "n", Thing, name=name) == [0]
+    for tenant in "ab":
+        with in_tenant(db, tenant):
+            assert recorded in rlj_om.status(Thing)[0].problem
+            for use in (partial(Thing.get, 1), Thing.find().count, partial(Thing.create, id=2)):
+                with pytest.raises(SchemaError, match=recorded):
+                    use()
+            assert rlj_om.rewrite(Thing, once_more, name=name, if_unsure=answer) == done
+            assert Thing.get(1).done == done
+            assert rlj_om.status(Thing)[0].problem is None
+    drop_in(db, "abcn", Thing)
+
+
+def test_a_dump_from_the_middle_of_a_loop_is_usable_once_restored(db):
+    Thing, backup = model(db.base(), done=(int, 0)), io.BytesIO()
+    create_in(db, "ab", Thing)
+    rewrite_in(db, "a", Thing)
+    bulk.dump(backup, Thing)
+    drop_in(db, "ab", Thing)
+    assert not bulk.restore(io.BytesIO(backup.getvalue()), Thing).needs_migration
+    assert not restore_in(db, "b", backup, Thing).needs_migration
+    with in_tenant(db, "b"):
+        assert Thing.get(1).done == 0
+    assert rewrite_in(db, "ab", Thing) == [0, 1]
+    drop_in(db, "ab", Thing)
+
+
 def test_a_job_that_no_rollback_could_undo_is_refused_in_a_transaction(each_backend):
     Thing, backup = counters(each_backend, rows=2), io.BytesIO()
     bulk.dump(backup, Thing)

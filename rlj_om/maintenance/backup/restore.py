@@ -76,6 +76,7 @@ class Restore:
         self.stores: dict[int, Store] = {}
         self.kept: dict[int, Store] = {}  # the tables that an earlier run of this restore has filled and opened
         self.problems: list[Problem] = []  # the rows that break a constraint, which has then been left out
+        self.missed_rewrites: dict[int, list[str]] = {}  # by table, those that the server has had since the dump
         self.sent = PendingCalls(_BATCHES_IN_FLIGHT)
         self.begun: dict[int, TableRecord] | None = None  # the records, while the new tables wait for their rows
 
@@ -149,6 +150,14 @@ class Restore:
                 latest, breaks_reads=True, closed_for="", unproven_rules=(), rules=rules, fields=fields
             )
 
+    def overdue_rewrites(self) -> Op[dict[str, list[str]]]:
+        """Return, by key prefix, the rewrites that a restored table needs before it can be used."""
+        found = {}
+        for prefix in sorted(self.prefixes):
+            if (store := (yield from self.catalog.load(prefix))) and store.record.overdue_rewrites:
+                found[prefix] = store.record.overdue_rewrites
+        return found
+
     def needs_migration(self) -> Op[bool]:
         """Return whether a model differs from the table that was restored for it."""
         for item in self.dumped:
@@ -190,6 +199,7 @@ class Restore:
             has_unverified_fields=item.record.has_unverified_fields,
             rewrites=item.record.rewrites,
             unsure_rewrites=item.record.unsure_rewrites,
+            missed_rewrites=(*item.record.overdue_rewrites, *self.missed_rewrites.get(item.number, ())),
             retired_names=item.record.retired_names,
             feed_lifetime_ms=max(item.record.feed_lifetime_ms, table.feed),
             row_pass_id=set_up.new_version() if item.record.has_unverified_fields else 0,

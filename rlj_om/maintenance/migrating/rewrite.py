@@ -86,13 +86,20 @@ class _Rewrite(Migration):
         self.rewritten = False
 
     def settle_doubt(self, if_unsure: IfUnsure) -> Op[None]:
-        """If a tenant's rows may be older or newer than this rewrite, record which the caller says, or else refuse."""
+        """If a tenant's rows may be older or newer than this rewrite, record which the caller says, or else refuse.
+
+        A rewrite that a restored table has missed is applied, unless the caller says to skip it.
+        """
         if not self.catalog.tenant:
             return
         self.catalog.forget(self.table.prefix)
-        while (
-            store := (yield from self.catalog.load(self.table.prefix))
-        ) and self.name in store.record.unsure_rewrites:
+        while store := (yield from self.catalog.load(self.table.prefix)):
+            record = store.record
+            # Skipping one that has begun would leave the rows in two forms.
+            has_begun = record.rewriting_call_id and self._is_same_rewrite(record)
+            skips_missed = if_unsure == "skip" and self.name in record.overdue_rewrites and not has_begun
+            if not (skips_missed or self.name in record.unsure_rewrites):
+                return
             if if_unsure == "refuse" and (yield from has_rows(store)):
                 raise SchemaError(
                     f"The table at {self.table.prefix}* was set up while the rewrite {self.name!r} had reached only "
@@ -100,7 +107,6 @@ class _Rewrite(Migration):
                     "Nothing was changed. Look at them, and call rewrite() for this tenant with if_unsure='apply' or "
                     "if_unsure='skip'."
                 )
-            record = store.record
             finished = (*record.rewrites, self.name) if if_unsure == "skip" else record.rewrites
             unsure = without(record.unsure_rewrites, [self.name])
             yield from self.catalog.change_record(store, rewrites=finished, unsure_rewrites=unsure)

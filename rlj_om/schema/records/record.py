@@ -290,12 +290,18 @@ class TableRecord(Struct, frozen=True, rename=_STORED_NAMES):
     rewritten_by: str = ""  # that rewrite's name
     rewrites: tuple[str, ...] = ()  # the names of the rewrites that every row has been through
     unsure_rewrites: tuple[str, ...] = ()  # of a tenant's table, those that its first rows may be older or newer than
+    missed_rewrites: tuple[str, ...] = ()  # those that the other tables had finished when this one was restored without
     closed_for: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
     nested_prefixes: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
     feed_lifetime_ms: int = 0  # the milliseconds for which each change is kept, or 0 for no feed
     retired_names: tuple[RetiredName, ...] = ()  # those given up while it had a feed, the latest last
     tenant: str | None = None  # whose table it is: empty outside any tenant, and None in a record too old to say
     secret: str = ""  # the random key that encrypts cursors. An older record gets one when it is next changed
+
+    @property
+    def overdue_rewrites(self) -> list[str]:
+        """Name the missed rewrites that have been neither run nor skipped since. They keep the table out of use."""
+        return [name for name in self.missed_rewrites if name not in self.rewrites]
 
     @property
     def rows_prefix(self) -> str:
