@@ -22,7 +22,7 @@ from rlj_om.wire.effects import Compute, Op
 from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.write import batches
 from rlj_om.write.hooks import hooked_tables
-from rlj_om.write.intents import Delete, Intent, assign, origin_of
+from rlj_om.write.intents import Intent, assign, origin_of
 from rlj_om.write.row_changes import change_between, differing_values
 
 _MOST_ROUNDS = 100  # of hooks whose writes call for further hooks
@@ -110,18 +110,16 @@ class HookCalls:
 
     def _new_changes(self, writes: WriteHistory, tables: dict[str, Table]) -> list[_RowChange]:
         """Return the changes of which no hook has been told, in the order of the writes that made them."""
-        intents = {(intent.table.prefix, intent.key): intent for intent in writes.intents()}
-        order = {name: number for number, name in enumerate(intents)}
-        # A row that a delete has reached through a foreign key has no write of its own.
-        last_delete = next((intent for intent in reversed(writes.intents()) if isinstance(intent, Delete)), None)
-        changes = []
+        written = dict.fromkeys((intent.table.prefix, intent.key) for intent in writes.intents())
+        order = {name: number for number, name in enumerate(written)}
+        causes, changes = self._session.workspace.last_writes(), []
         for name, store, stored, new in sorted(self._changed_rows(tables), key=lambda row: order.get(row[0], -1)):
             was_shown = name in self._shown
             old, self._shown[name] = self._shown.get(name, stored), new
             if (old and old.text) != (new and new.text):
                 if was_shown and old:
                     self._before_hooks_wrote.setdefault(name, old)
-                cause = intents.get(name, last_delete)
+                cause = causes.get(name)
                 context = self._contexts[cause] if cause and cause in self._contexts else context_of_call()
                 changes.append((tables[name[0]], store, old, new, context))
         return changes

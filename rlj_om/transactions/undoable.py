@@ -126,6 +126,10 @@ class UndoableDraft(Draft):
         """Return a position in the journal, to which `undo_to` can go back."""
         return len(self._journal)
 
+    def rows_changed_between(self, start: int, end: int) -> list[tuple[Store, str]]:
+        """Return the store and key of each row that was changed from one mark to another."""
+        return [(held.store, key) for held, key, _ in self._journal[start:end] if held.store is not None]
+
     def undo_to(self, mark: int) -> None:
         """Take back every change that was made since a mark, latest first."""
         while len(self._journal) > mark:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from typing import Any
 
 from rlj_om.backends.lookups import Part
@@ -106,6 +107,14 @@ class Workspace:
                     return [self.row(store, key) for store, key, _, _ in places]
 
         return catalog.with_retries(attempt)
+
+    def last_writes(self) -> dict[tuple[str, str], Intent]:
+        """Return, by a changed row's table prefix and key, the write that last changed it, perhaps by a cascade."""
+        return {
+            (store.record.prefix, key): moment.last
+            for moment, (start, end) in zip(self._applied[1:], pairwise(self._marks), strict=True)
+            for store, key in self.draft.rows_changed_between(start, end)
+        }
 
     def free_in_chunks(self) -> Op[None]:
         """Free its rows a few at a time, since freeing many at once would hold an event loop."""

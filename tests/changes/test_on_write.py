@@ -252,3 +252,22 @@ def test_the_callers_model_gets_what_the_hook_writes_to_its_row(each_backend, bl
     invoice.update(total=6)
     with pytest.raises(rlj_om.ConflictError):
         invoice.save()
+
+
+def test_a_cascaded_row_is_the_work_of_whoever_deleted_its_parent(each_backend):
+    shop = declare(each_backend)
+    for key in (1, 2):
+        shop.Client.create(id=key)
+        shop.Order.create(id=key, clientid=key)
+    shop.taken()
+    steps = {
+        "cat": lambda: shop.Order.get(1).update(total=5),
+        "ann": lambda: shop.Client.delete(1),
+        "bob": lambda: shop.Client.delete(2),
+    }
+    with transaction():
+        for name, step in steps.items():
+            token = user.set(name)
+            step()
+            user.reset(token)
+    assert {audit.entry[2]: audit.user for audit in shop.Audit.find()} == {1: "ann", 2: "bob"}
