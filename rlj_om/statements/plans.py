@@ -17,7 +17,7 @@ from rlj_om.statements import inference, queries, types
 from rlj_om.statements.binding.binder import Binder
 from rlj_om.statements.binding.constants import StatementConstants
 from rlj_om.statements.limits import StatementBudget, StatementLimits
-from rlj_om.statements.pushdown import batches, first_rows, loading, paging, split
+from rlj_om.statements.pushdown import batches, first_rows, loading, paging, split, windows
 from rlj_om.statements.pushdown.computed import ComputedFilter
 from rlj_om.statements.pushdown.filters import Pushdown, push_down
 from rlj_om.statements.pushdown.outer_joins import make_left_joins_inner
@@ -294,6 +294,7 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
     names, result_types = _names(select.cores[0].results), select.types
     if use_planner:
         make_left_joins_inner(select)
+        windows.sort_by_ranked_columns(select)
     query = split.as_single_query(select) if use_planner else None
     chosen: StatementPlan
     if query is not None:

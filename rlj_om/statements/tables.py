@@ -100,6 +100,10 @@ class ModelTable:
         declared = [[path.steps for path in index.paths] for index in table.meta_indexes if index.form == "compound"]
         return [*declared, [(name,) for name in table.key.names]] if len(table.key.names) > 1 else declared
 
+    def is_identified_by(self, columns: Sequence[TableColumn]) -> bool:
+        """Say whether no two rows have the same values in these columns, which hold a unique field or the whole key."""
+        return any(column.unique for column in columns) or (bool(self.key) and set(self.key) <= set(columns))
+
     def has_index_in_order(self, columns: Sequence[TableColumn]) -> bool:
         """Say whether an index has the rows by the last column, among those with equal values in the others."""
         *fixed, last = columns

@@ -11,6 +11,7 @@ from rlj_om import Field
 from tests.support.statements import same_as_sqlite
 
 POSTS = 600
+SOME_BOARDS = "select id from board where size = 1"
 NUMBERED = "select * from (select p.id, row_number() over ({}) n from post p {}) where {} order by id"
 
 # Each statement, after the most rows that it may read.
@@ -34,6 +35,15 @@ FEW_ROWS = [
         ),
     ),
     (10, NUMBERED.format("order by id desc", "", "n between 2 and 5")),
+    (25, "select id, rank() over (order by score desc) r from post where boardid = 2 order by r, id limit 4"),
+    (25, "select id, dense_rank() over (order by parentid) from post order by 2, 1 desc limit 4"),
+    (25, "select id, row_number() over (order by id desc) n from post order by n limit 4"),
+    (12, f"select score from post where boardid in ({SOME_BOARDS}) order by score desc limit 4"),
+    (12, f"select score + 1 from post where boardid in ({SOME_BOARDS}) order by score limit 4"),
+    (3, f"select count(*) from post where boardid in ({SOME_BOARDS})"),
+    (3, "select count(*) from post where boardid = 2 and (select score from post where id = 7) < score"),
+    (3, "select count(*) from post where boardid = 2 and score < (select max(score) from post where boardid = 3)"),
+    (3, "select count(*) from post where parentid > (select parentid from post order by id desc limit 1)"),
     (
         6,
         "with recursive r(id, d) as (select 1, 0 union all "
@@ -74,6 +84,14 @@ NEARLY_ALIKE = [
     ),
     "select * from (select id, count(*) over (), row_number() over (order by id) n from post) where n < 3",
     "select * from (select boardid, id, rank() over (partition by boardid order by id) from post) where boardid = 2",
+    "select id, rank() over (order by parentid) r from post order by r desc, id limit 4",
+    "select id, rank() over (partition by boardid order by id) r from post order by r, id limit 9",
+    "select id, rank() over (order by boardid desc nulls first) r from post order by r, id limit 4",
+    "select score from post where boardid in (select boardid from post where parentid = 3) order by score limit 4",
+    "select count(*) from post where boardid in (select id from board where size = 9)",
+    "select count(*) from post where not score > (select max(score) from post where id < 0)",
+    "select count(*) from post where boardid != (select boardid from post order by boardid limit 1)",
+    "select count(*) from post where score > (select score from post where parentid = 9)",
 ]
 
 
@@ -116,6 +134,25 @@ def test_few_rows_are_read(posts):
         if calls[0].rows_read > most:
             too_many[statement] = calls[0].rows_read
     assert not too_many
+
+
+def test_a_rank_by_a_composite_key_is_counted_in_the_index(each_backend):
+    class Score(each_backend.base(), index=True):
+        course: int
+        student: int
+        points: int
+
+        class Meta:
+            composite_key = ("course", "student")
+            indexes = [("course", "points")]
+
+    Score.add(Score(course=course, student=n, points=n * course) for course in (1, 2) for n in range(50))
+    own = "select points from score where course = 1 and student = ?"
+    for student, ahead in ((7, 42), (40, 9), (99, 0)):
+        with rlj_om.trace() as calls:
+            text = f"select count(*) from score where course = 1 and points > ({own})"
+            assert rlj_om.sql(text, [student], models=[Score]) == [(ahead,)]
+        assert calls[0].rows_read <= 1
 
 
 def test_statements_that_need_more_rows_get_them(posts):

@@ -88,7 +88,7 @@ def as_single_query(select: Select) -> Any:
     with suppress(QueryError):
         require(not (others or _is_faster_in_sqlite(core, bool(select.limit), select.order)))
         require(not (select.limit and _is_page_under_having(core, select.order)))
-        query = _grouped(translator.rows(core), core, translator)
+        query = _grouped(translator.rows(core, select.order), core, translator)
         translate_result = translator.key if core.distinct else translator.term if core.grouped else translator.result
         query = query.select(*[translate_result(result.node) for result in core.results])
         if core.having:
@@ -216,7 +216,7 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
     require(not outer_sources([core, order]))
     require(not _is_faster_in_sqlite(core, bool(wanted), wanted.order if wanted else order))
     translator = QueryTranslator()
-    query = _grouped(translator.rows(core), core, translator)
+    query = _grouped(translator.rows(core, wanted.order if wanted else ()), core, translator)
     is_page_of_groups = bool(wanted and _is_page_under_having(core, wanted.order))
     having_for_sqlite = []
     for node in conjuncts(core.having):

@@ -5,7 +5,7 @@ Arithmetic on integers and floats is left to SQLite, which has its own rules for
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
 from operator import and_, eq, ge, gt, le, lt, ne, or_
@@ -24,6 +24,7 @@ from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, has_subquery, outer_sources, same_expression
+from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.variables import translated
 
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
@@ -79,17 +80,19 @@ class QueryTranslator:
 
     # Rows
 
-    def rows(self, core: SelectCore) -> Any:
-        """Return the query for a core's FROM and WHERE."""
+    def rows(self, core: SelectCore, order: Sequence[OrderingTerm] = ()) -> Any:
+        """Return the query for a core's FROM and WHERE. The order in which it will be sorted may guide its form."""
         require(core.sources)
         root, *models = map(self._add_source, core.sources)
-        on_conditions, where = self._on_and_where(core)
+        on_conditions, where = self._on_and_where(core, order)
         query = root.find()
         for source, model, on in zip(core.sources[1:], models, on_conditions[1:], strict=True):
             query = (query.left_join if source.join == "LEFT" else query.join)(model, on=_all_of(on))
         return query.where(*on_conditions[0], *where)
 
-    def _on_and_where(self, core: SelectCore) -> tuple[list[list[Condition]], list[Condition]]:
+    def _on_and_where(
+        self, core: SelectCore, order: Sequence[OrderingTerm]
+    ) -> tuple[list[list[Condition]], list[Condition]]:
         """Return each source's ON conditions, and those of WHERE.
 
         In `FROM a, b WHERE a.id = b.a` the join's condition is in WHERE, so it is moved to the ON of `b`.
@@ -97,6 +100,9 @@ class QueryTranslator:
         on_conditions = [self._conditions(source.on) for source in core.sources]
         where: list[Condition] = []
         for node in conjuncts(core.where):
+            if _is_best_listed_first(node, core, order):
+                where.append(self._with_listed_values(node, negated=False))
+                continue
             last = _last_source(node, core)
             is_join_condition = last and not core.sources[last].on and core.sources[last].join != "LEFT"
             (on_conditions[last] if is_join_condition else where).extend(self._conditions(node))
@@ -128,15 +134,20 @@ class QueryTranslator:
     def _for_each_row(self, select: Select) -> Expr:
         """Translate a subquery that looks one table up by an indexed field, for an aggregate or for its first row."""
         core = select.cores[0]
+        require(core.sources and any(_looks_up(node, core.sources[0]) for node in conjuncts(core.where)))
+        return self._scalar(select)
+
+    def _scalar(self, select: Select) -> Expr:
+        """Translate a subquery of one table that gives an aggregate, or a column of its first or only row."""
+        core = select.cores[0]
         require(len(core.sources) == len(core.results) == 1 and not (select.operators or select.offset))
         require(not (core.group or core.having or core.distinct))
         require(not select.limit or (is_constant(select.limit) and evaluate(select.limit) == 1))
-        require(any(_looks_up(node, core.sources[0]) for node in conjuncts(core.where)))
         value = core.results[0].node
         if core.aggregates:
             require(core.aggregates == [value] and not select.order)
         else:  # with no order, SQLite's first row depends on the index that it takes
-            require(select.order and column_of(value))
+            require(column_of(value) and (select.order or (names_one_row(core) and not outer_sources(select))))
         query = self._add_source(core.sources[0]).find(*self._conditions(core.where))
         scalar: Expr = query.sort_by(*self.order(select.order)).select(self.term(value)).scalar()
         return scalar
@@ -241,7 +252,7 @@ class QueryTranslator:
                 return self.condition(operand, not negated)
             case nodes.Conjunction(parts) | nodes.Disjunction(parts):
                 needs_all = isinstance(node, nodes.Conjunction) != negated
-                translate = self.condition if needs_all else self._alternative
+                translate = self.condition if needs_all else self._with_listed_values
                 test = reduce(and_ if needs_all else or_, [translate(part, negated) for part in parts])
                 if not negated and _is_keyset_test(node):
                     with suppress(QueryError):
@@ -253,9 +264,12 @@ class QueryTranslator:
             case nodes.ComparisonOperation("=", left, right) if _is_key_from(left, right) or _is_key_from(right, left):
                 test = self.result(left) == self.result(right)
             case nodes.ComparisonOperation(operator, nodes.ColumnReference() as left, nodes.ScalarSubquery(select)):
-                require(_is_field_of_one_row(select) and _compare_plainly(left, node.right))
-                value = self.rows(select.cores[0]).select(self.key(select.cores[0].results[0].node))
-                test = _COMPARE[operator](self.key(left), value.scalar())
+                require(not outer_sources(select) and _compare_plainly(left, node.right))
+                require(all(_compare_plainly(left, result.node) for result in select.cores[0].results))
+                test = _COMPARE[operator](self.key(left), self._scalar(select))
+            case nodes.ComparisonOperation(operator, nodes.ScalarSubquery() as left, nodes.ColumnReference() as right):
+                swapped = nodes.ComparisonOperation(SWAPPED_OPERATORS.get(operator, operator), right, left)
+                return self.condition(swapped, negated)
             case nodes.Membership(subject, [nodes.SubqueryRows(select)]):
                 require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
                 test = self._exists(select, subject)
@@ -271,8 +285,8 @@ class QueryTranslator:
                 test = translated(node, self._simple_condition)
         return ~test if negated else test
 
-    def _alternative(self, node: Expression, negated: bool) -> Condition:
-        """Translate one arm of an OR. An IN keeps its list of values, which an index can serve beside the others."""
+    def _with_listed_values(self, node: Expression, negated: bool) -> Condition:
+        """Translate a condition so that an IN keeps its list of values, which an index can serve even within an OR."""
         match node:
             case nodes.Membership(subject, [nodes.SubqueryRows(select)]) if not (negated or outer_sources(select)):
                 core, value = select.cores[0], select.cores[0].results[0].node
@@ -448,21 +462,45 @@ def _is_key_from(subject: Expression, other: Expression) -> bool:
     return bool(named) and column.source not in named and _compare_plainly(subject, other)
 
 
-def names_one_row(core: SelectCore) -> bool:
-    """Say whether a core reads one table, and equates a unique field of that with a constant."""
+def _fixed_fields(core: SelectCore) -> list[TableColumn]:
+    """Return the fields of a core's only table that WHERE equates with constants."""
+    fixed = []
     for node in conjuncts(core.where) if len(core.sources) == 1 else ():
         if isinstance(node, nodes.ComparisonOperation) and node.operator == "=" and is_constant(node.right):
             column = column_of(node.left)
-            if column and column.source is core.sources[0] and column.table_column and column.table_column.unique:
-                return True
-    return False
+            if column and column.source is core.sources[0] and column.table_column:
+                fixed.append(column.table_column)
+    return fixed
 
 
-def _is_field_of_one_row(select: Select) -> bool:
-    """Say whether a subquery gives a column of at most one row, which is the same for every outer row."""
-    core = select.cores[0]
-    is_plain = len(core.results) == 1 and not (select.operators or select.limit or core.grouped)
-    return bool(is_plain and column_of(core.results[0].node)) and names_one_row(core) and not outer_sources(select)
+def names_one_row(core: SelectCore) -> bool:
+    """Say whether a core reads one table, and equates a unique field or the whole key of that with constants."""
+    fixed = _fixed_fields(core)
+    return bool(fixed) and fixed[0].table.is_identified_by(fixed)
+
+
+def _is_best_listed_first(node: Expression, core: SelectCore, order: Sequence[OrderingTerm]) -> bool:
+    """Say whether an IN's subquery should run before its table is read, rather than be joined to it.
+
+    The index can then count the listed values' rows, or merge the first rows of each. A join may do better if another
+    index filters or sorts the table, since it need not read the whole subquery.
+    """
+    match node:
+        case nodes.Membership(nodes.ColumnReference(subject), [nodes.SubqueryRows(select)]) if subject.table_column:
+            listed = subject.table_column
+        case _:
+            return False
+    is_looked_up = any(field.leads_an_index for field in _fixed_fields(select.cores[0]))
+    if not (core.sources == [subject.source] and listed.leads_an_index and is_looked_up):
+        return False
+    others = [[part for part in conjuncts(core.where) if part is not node], list(order)]
+    fields = [column.table_column for column in columns_in(others) if column.table_column]
+    if any(field.leads_an_index for field in fields):
+        return False
+    sorted_by = column_of(order[0].node) if order else None
+    if sorted_by and sorted_by.table_column:
+        return sorted_by.table_column.is_indexed_after({field.path for field in (listed, *_fixed_fields(core))})
+    return bool(core.aggregates) and not core.group
 
 
 def _last_source(node: Expression, core: SelectCore) -> int:

@@ -10,10 +10,25 @@ from rlj_om.statements.inference import is_constant
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FunctionCall, OrderingTerm, Select
-from rlj_om.statements.syntax.tree import same_expression, walk
+from rlj_om.statements.syntax.tree import column_of, same_expression, walk
 
 _NEIGHBOURS = ("lag", "lead")
 _OF_THE_WHOLE_PARTITION = ("ntile", "percent_rank", "cume_dist")  # whatever their frame
+_RANKINGS = ("rank", "dense_rank", "row_number")
+
+
+def sort_by_ranked_columns(select: Select) -> None:
+    """Put the columns of a ranking's window before it, in place, in a page that is sorted by that ranking.
+
+    A rank rises in its window's order, so the results keep their order. An index may then give the first rows.
+    """
+    core = select.cores[0]
+    if not (select.limit and select.order) or select.operators or core.distinct or core.grouped:
+        return
+    match select.order[0]:
+        case OrderingTerm(node=FunctionCall(name=name, window=nodes.Window() as window), descending=False):
+            if name in _RANKINGS and not window.partition and all(column_of(term.node) for term in window.order):
+                select.order = [*window.order, *select.order]
 
 
 def are_settled_by_first_rows(select: Select, order: list[OrderingTerm]) -> bool:
