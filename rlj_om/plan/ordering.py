@@ -44,7 +44,7 @@ from rlj_om.expr.nodes import (
 from rlj_om.plan import keyset
 from rlj_om.plan.access import FIRST_RADIUS, ORDERED, RANGE, AccessPath, circle_tests, describe_index
 from rlj_om.plan.logical import JoinGraph, LogicalDistinct, LogicalGroup, LogicalSort, Scan
-from rlj_om.plan.matching import IndexMatch, composite_key_matches, index_matches, single_column_match
+from rlj_om.plan.matching import IndexMatch, composite_key_matches, index_matches, is_unique, single_column_match
 from rlj_om.plan.output import compile_row_key, compile_sort
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.seeks import WantedMatches
@@ -203,13 +203,39 @@ def first_parents_wanted(graph: JoinGraph) -> WantedMatches | None:
     """
     match graph.above:
         case [LogicalGroup(keys=terms), LogicalSort(keys=keys, paged=True), *_] if len(graph.tables) > 1:
-            parent, sorted_terms = graph.tables[0].source, [key.term for key in keys]
-            if graph.nearest or parent.key not in terms or not all(table.outer for table in graph.tables[1:]):
+            parent = graph.tables[0].scan
+            is_grouped_by_key = _settles_key(parent, terms) and not _settles_key(parent, ())  # one row needs no picking
+            if graph.nearest or not is_grouped_by_key or not all(table.outer for table in graph.tables[1:]):
                 return None
-            deciding = keys[: sorted_terms.index(parent.key) + 1]  # every key of the groups is among the sort keys
-            if sources_in((terms, deciding, graph.conditions)) == {parent} and not aggregates_in(deciding):
+            prefixes = (keys[: count + 1] for count in range(len(keys)))  # every key of the groups is a sort key too
+            deciding = next(prefix for prefix in prefixes if _settles_key(parent, [key.term for key in prefix]))
+            if sources_in((terms, deciding, graph.conditions)) == {parent.source} and not aggregates_in(deciding):
                 return WantedMatches(deciding, None, in_all=True)
     return None
+
+
+def _settled_columns(scan: Scan, terms: Sequence[Term]) -> set[Column]:
+    """Return the scan's columns that are among the terms, or that an equality holds to one value."""
+    own = {term for term in terms if isinstance(term, Column) and term.source is scan.source}
+    return own | {test.column for test in restrictions(scan.conditions, "==")}
+
+
+def _settles_key(scan: Scan, terms: Sequence[Term]) -> bool:
+    """Tell whether those of the scan's rows that agree in the terms have the same primary key."""
+    settled, key = _settled_columns(scan, terms), scan.source.key
+    return key in settled or settled.issuperset(map(scan.source.column, key.fields))
+
+
+def has_one_row_in_each_group(store: Store, scan: Scan, graph: JoinGraph) -> bool:
+    """Tell whether the query is grouped by the scan's primary key, or by fields that are declared unique.
+
+    NULLs and rows from other libraries can repeat a unique value, so only a choice of plan may rest on this.
+    """
+    match graph.above[0]:
+        case LogicalGroup(keys=terms):
+            paths = [column.path for column in _settled_columns(scan, terms)]
+            return _settles_key(scan, terms) or is_unique(store, *paths)
+    return False
 
 
 def cutoff_of_groups(graph: JoinGraph, path: AccessPath, code: CodeBuilder) -> CutoffStep:

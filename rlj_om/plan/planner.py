@@ -117,14 +117,15 @@ def _can_be_measured(spec: Spec, stores: Stores) -> bool:
 
 
 def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFallbackPlan | None:
-    """Return the plan with a fallback for an OR across tables or a `not exists`, if indexes start each listing."""
+    """Return the plan with a fallback for an OR across tables or an exists(), if indexes start each listing."""
     unions = list(rewritings.with_listed_branches(spec, stores))
-    for listed, subqueries, other_lookups in unions or rewritings.with_listed_exclusions(spec):
+    forms = unions or [*rewritings.with_listed_ranges(spec, stores), *rewritings.with_listed_exclusions(spec)]
+    for listed, subqueries, other_lookups in forms:
         plans = [plan_query(each, stores, bare=True) for each in (*(q.spec for q in subqueries), *other_lookups)]
         listing = [plan.candidates for plan in plans if isinstance(plan, PagedPlan)]
         if len(listing) < len(plans) or any(first.root.access.rank > access.RANGE for first, *_ in listing):
             continue
-        # A `not exists` does well enough as it is, so its listing must be sure to be as short as it is measured to be.
+        # An exists() does well enough as it is, so its listing must be sure to be as short as it is measured to be.
         if unions or all(step.is_to_one for step in listing[0][0].steps if isinstance(step, JoinStep)):
             return ListingFallbackPlan(general.slots, general.candidates, listed, subqueries, listing)
     return None
@@ -437,6 +438,10 @@ def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: b
         builder.allow_summaries(graph)
     if not start.exit:
         start = start._replace(scan=next(table.scan for table in graph.tables if table.source is start.scan.source))
+    parents, store = ordering.first_parents_wanted(graph), builder.stores[start.scan.source.table]
+    if parents or (is_ordered and ordering.has_one_row_in_each_group(store, start.scan, graph)):
+        # A summary would have an entry for each row, and could not stop at the end of the page.
+        builder.usages.pop(start.scan.source, None)
     root, first = builder.start(start.scan, start.access), start.scan.source
     conditions = list(graph.conditions)
     neighbour_filters: list[Step] = []
@@ -450,7 +455,7 @@ def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: b
     wanted = _first_rows_wanted(graph)
     if wanted and is_ordered:
         wanted = wanted._replace(in_all=False)
-    if parents := ordering.first_parents_wanted(graph):
+    if parents:
         builder.filter(conditions)
         builder.keep_first_rows(parents.keys, (start.access.sorted_by or [parents.keys[0].term]) if is_ordered else ())
     others = [table for table in graph.tables if table.source is not first]

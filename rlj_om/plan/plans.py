@@ -92,7 +92,7 @@ class RewritablePlan(PagedPlan):
 
 @dataclass(frozen=True)
 class ListingFallbackPlan(RewritablePlan):
-    """A plan for an OR across tables, or a `not exists`. The other form first lists the keys that those lead to."""
+    """A plan for an OR across tables, or an exists(). The other form first lists the keys that those lead to."""
 
     spec: nodes.Spec
     subqueries: Sequence[nodes.Subquery]  # of that form, which are run first

@@ -8,6 +8,7 @@ row that has no match with NULLs. A `ValueSet` is a subquery that lists the valu
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from rlj_om.backends.store import Store
@@ -31,6 +32,7 @@ from rlj_om.expr.nodes import (
     sources_in,
 )
 from rlj_om.plan import access
+from rlj_om.plan.matching import index_matches
 from rlj_om.plan.pipeline import lookup_rank
 from rlj_om.plan.resolve import renamed
 from rlj_om.plan.rules import is_same_condition, local_conditions
@@ -173,6 +175,24 @@ def _joined_as_listings(target: Source, tests: Sequence[Predicate], spec: Spec, 
                 elif all(link.other.source not in known.sources for known in paths):
                     join = JoinClause(link.other.source, outer=False, on=(link.condition,))
                     paths.append(path._replace(joins=(*path.joins, join)))
+
+
+def with_listed_ranges(spec: Spec, stores: Stores) -> Iterator[ListedForm]:
+    """Yield a page with `x in (select y)` for an `exists(y == x)`, if an index has each x's rows in the page's order.
+
+    Once the subquery has run, the index's ranges for its values are merged, and only the first rows are read.
+    """
+    if not (spec.has_limit_or_offset and spec.order) or spec.grouped or spec.distinct:
+        return
+    where = conjuncts(spec.where)
+    for node, target in product(where, _inner_sources(spec)):
+        store, own = stores[target.table], local_conditions(target, where)
+        for test in _exists_as_listing(target, node):
+            assert isinstance(test.term, Column)
+            matches = index_matches(store, target, own, key=test.term)
+            if any(match.order(spec.order[:1]).agreeing_fields > match.equality_count for match in matches):
+                changed = tuple(test if condition is node else condition for condition in where)
+                yield ListedForm(spec._replace(where=changed), [test.values], other_lookups=[])
 
 
 def with_listed_exclusions(spec: Spec) -> Iterator[ListedForm]:

@@ -1,9 +1,10 @@
 """Queries that no index serves as they are written, and that SQLite may scan for, still read few rows."""
 
+import sqlite3
 from contextlib import nullcontext
 
 import rlj_om
-from rlj_om import col, desc, exists
+from rlj_om import Field, col, desc, exists, func
 from tests.support.skewed_forum import Forum
 
 TOPICS = 2000
@@ -54,6 +55,81 @@ def test_they_read_a_small_part_of_their_tables(each_backend):
     for analyze in (False, True):
         assert either.explain(analyze=analyze).startswith("First work out")
         assert "Then, if the page is not full" in newest.explain(analyze=analyze)
+
+
+def test_a_page_under_exists_merges_the_ranges_that_it_leads_to(each_backend):
+    base = each_backend.base()
+
+    class Member(base, index=True):
+        user: int = Field(index=True)
+        room: int | None
+
+    class Post(base, index=True):
+        id: int = Field(primary_key=True)
+        room: int | None
+        made: int
+
+        class Meta:
+            indexes = [("room", "made")]
+
+    rooms = [0, 1, 2, None]
+    Member.add(Member(user=user, room=room) for user, room in [(7, 0), (7, 0), (7, 2), (7, None), (8, 1)])
+    Post.add(Post(id=n, room=rooms[n % 4], made=n) for n in range(1200))
+    mine = Post.find(exists(Member, Member.room == Post.room, Member.user == 7)).select(Post.id)
+    for setting in (nullcontext, rlj_om.transaction):
+        with setting(), rlj_om.trace() as calls:
+            assert mine.sort_by("-made").offset(1).limit(4).all() == [(1196,), (1194,), (1192,), (1190,)]
+        assert calls[0].rows_read <= 200
+
+
+def test_a_page_of_groups_by_a_composite_or_unique_key_reads_only_its_own_rows(each_backend):
+    base = each_backend.base()
+
+    class Seat(base, index=True):
+        course: int
+        student: int
+        room: int
+        desk: int
+
+        class Meta:
+            composite_key = ("course", "student")
+            unique_together = [("room", "desk")]
+
+    class Essay(base, index=True):
+        id: int = Field(primary_key=True)
+        course: int
+        student: int
+
+        class Meta:
+            indexes = [("course", "student")]
+
+    seats = [(course, student, course, -student) for course in (1, 2) for student in range(300)]
+    essays = [(n, 1 + n % 3 // 2, n % 250 + 3) for n in range(700)]
+    Seat.add(Seat(course=course, student=student, room=room, desk=desk) for course, student, room, desk in seats)
+    Essay.add(Essay(id=n, course=course, student=student) for n, course, student in essays)
+    oracle = sqlite3.connect(":memory:")
+    oracle.executescript("create table seat (course, student, room, desk); create table essay (id, course, student)")
+    oracle.executemany("insert into seat values (?, ?, ?, ?)", seats)
+    oracle.executemany("insert into essay values (?, ?, ?)", essays)
+
+    on = (Essay.course == Seat.course) & (Essay.student == Seat.student)
+    for condition, where, names, is_cheap in [
+        (Seat.course == 1, "seat.course = 1", ["student"], True),
+        (Seat.course == 1, "seat.course = 1", ["student", "course"], True),
+        (Seat.course >= 1, "seat.course >= 1", ["course", "student"], True),
+        (Seat.room == 2, "room = 2", ["desk"], True),
+        (col(Seat.course) << [1, 2], "seat.course in (1, 2)", ["student"], False),  # two seats in each group
+    ]:
+        fields, columns = [getattr(Seat, name) for name in names], ", ".join(f"seat.{name}" for name in names)
+        for join, word in ((Seat.find(condition).left_join, "left join"), (Seat.find(condition).join, "join")):
+            groups = join(Essay, on=on).group_by(*fields).select(*fields, func.count(Essay.id))
+            rows = f"from seat {word} essay using (course, student) where {where} group by {columns}"
+            sql = f"select {columns}, count(id) {rows} order by {columns} limit 5 offset 2"
+            with rlj_om.trace() as calls:
+                assert groups.sort_by(fields[0]).offset(2).limit(5).all() == oracle.execute(sql).fetchall(), sql
+            if is_cheap and word == "left join":
+                assert calls[0].rows_read <= 40, sql
+    oracle.close()
 
 
 def test_not_exists_is_not_misled_by_the_padded_rows_of_its_own_left_join(each_backend):
