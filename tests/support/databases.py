@@ -33,6 +33,7 @@ else:
 _prefixes = (f"t{os.urandom(3).hex()}x{number}" for number in itertools.count())
 # Setting a table up, and checking it, walk all of a server's keys, so more would slow each later test.
 _MOST_KEYS = 1000
+_crowded_servers = ExitStack()
 
 
 @dataclass
@@ -86,19 +87,29 @@ def own_server(request):
         yield server
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _stop_crowded_servers():
+    """Stops them after the module, whose fixtures may have rows there. Hundreds of idle ones would slow the run."""
+    with _crowded_servers:
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_server():
     """Gives a shared server, or cluster, of a kind. A test that changes its settings starts its own."""
-    started = {}
+    started, stopping = {}, {}
     with ExitStack() as running:
 
         def get(kind):
             if kind == "cluster":
                 return cluster()
             require(kind)
-            # A crowded server is left running, since a module's fixture may still have rows there.
-            if kind not in started or started[kind].call("DBSIZE") > _MOST_KEYS:
-                started[kind] = running.enter_context(servers.start(kind))
+            if kind in started and started[kind].call("DBSIZE") > _MOST_KEYS:
+                _crowded_servers.push(stopping[kind])
+                del started[kind]
+            if kind not in started:
+                stopping[kind] = running.enter_context(ExitStack())
+                started[kind] = stopping[kind].enter_context(servers.start(kind))
             return started[kind]
 
         def cluster():
