@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from rlj_om.backends.commands import Commands
-from rlj_om.backends.store import Shard
+from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import run_on_shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.changes import cursors
@@ -24,7 +24,7 @@ from rlj_om.errors import ConflictError, QueryError, RljError, ServerError, Snap
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, run_script
-from rlj_om.scripts.constants import CONSUMERS, POSITION_OF
+from rlj_om.scripts.constants import CONSUMERS, FEED, POSITION_OF
 from rlj_om.scripts.write_protocol import Expectation
 from rlj_om.transactions.block import current
 from rlj_om.wire import blocking
@@ -50,18 +50,18 @@ class _Lease:
         self._ended = threading.Event()
         self._renewer: threading.Thread | None = None
 
-    def _call(self, seconds: float, believed: str = "", wanted: str = "") -> Op[str | None]:
+    def _call(self, seconds: float, believed: str = "", wanted: str = "", entry_id: str = "") -> Op[str | None]:
         arguments = (self._home, self._name, self._token, round(seconds * 1000), believed, wanted)
-        call = ScriptCall(sources.CONSUMER, self._home, arguments)
+        call = ScriptCall(sources.CONSUMER, self._home, (*arguments, entry_id) if entry_id else arguments)
         _, is_held, position = yield from run_script(self._catalog.server, call)
         return position.decode() if is_held else None
 
-    def hold(self, believed: str = "", wanted: str = "") -> Op[str | None]:
-        """Take or renew the lease, and move the position to `wanted` if it is `believed`.
+    def hold(self, believed: str = "", wanted: str = "", entry_id: str = "") -> Op[str | None]:
+        """Take or renew the lease. Move the position to `wanted` if it is `believed`, and the feed has any such entry.
 
         Return the stored position, which is empty for a new consumer, or None if another has the lease.
         """
-        position = yield from self._call(LEASE_SECONDS, believed, wanted)
+        position = yield from self._call(LEASE_SECONDS, believed, wanted, entry_id)
         if position is not None and not self._renewer:
             self._renewer = threading.Thread(
                 target=Context().run, args=(self._renew,), name="rlj-om lease", daemon=True
@@ -96,27 +96,31 @@ class _Acknowledgement:
     """The move of a consumer's position past one change, made by itself or as an attachment to a commit."""
 
     shard: Shard
-    condition: Expectation
+    conditions: list[Expectation]
 
-    def __init__(self, catalog: Catalog, table: Table, name: str, before: str, after: str) -> None:
+    def __init__(self, catalog: Catalog, table: Table, name: str, before: str, after: str, entry_id: str) -> None:
         self.catalog = catalog
         self.table = table
         self.name = name
         self.before = before
         self.after = after
+        self.entry_id = entry_id  # if given, that of an entry which a failover or a restore must not have taken away
         self.is_done = False
         self.is_committed = False  # it was done by a transaction
 
     def bind(self) -> Op[None]:
         self.shard = (yield from self.catalog.bind(self.table)).home_shard
-        self.condition = (self.before, "HGET", self.shard.prefix + CONSUMERS, POSITION_OF + self.name)
+        self.conditions = [(self.before, "HGET", self.shard.prefix + CONSUMERS, POSITION_OF + self.name)]
+        if self.entry_id:
+            self.conditions.append((self.entry_id, "XRANGE", self.shard.prefix + FEED, self.entry_id))
 
     def add_commands(self, commands: Commands) -> None:
         commands.add("HSET", self.shard.prefix + CONSUMERS).extend((POSITION_OF + self.name, self.after))
 
     def raise_if_unmet(self) -> Op[None]:
-        [position] = yield from run_on_shard(self.shard, [self.condition[1:]])
-        if (position or b"").decode() != self.before:
+        entry = [("XRANGE", self.shard.prefix + FEED, self.entry_id, self.entry_id)] if self.entry_id else []
+        position, *entries = yield from run_on_shard(self.shard, [self.conditions[0][1:], *entry])
+        if (position or b"").decode() != self.before or not all(entries):
             raise self.conflict()
 
     def settle(self) -> None:
@@ -124,11 +128,23 @@ class _Acknowledgement:
 
     def conflict(self) -> ConflictError:
         return ConflictError(
-            f"Another consumer named {self.name!r} has taken over this change of {self.table.name}, or an earlier "
-            "transaction has acknowledged it, so nothing was written. Go on to the next change.",
+            f"Another consumer named {self.name!r} has taken over this change of {self.table.name}, an earlier "
+            "transaction has acknowledged it, or the server has lost it, so nothing was written. Go on to the next "
+            "change.",
             model=self.table.model,
             stale=True,
         )
+
+
+def _entry_to_confirm(store: Store, before: str, after: str) -> str:
+    """Return the id of the feed's entry into which a position moves, or "" if the move need not or cannot check it.
+
+    A stored position vouches for its own entry. The streams of a cluster's partitions are in other slots.
+    """
+    if [place.prefix for place in store.feed_shards] != [store.home_prefix]:
+        return ""
+    entry_id = cursors.entry_id(after)
+    return "" if entry_id == cursors.entry_id(before) else entry_id
 
 
 class Consumer(ItemSource[Change[Any]]):
@@ -175,7 +191,8 @@ class Consumer(ItemSource[Change[Any]]):
     def _next(self) -> Op[Change[Any] | Wait]:
         """Make one attempt at `poll`."""
         reader = self._reader
-        home = (yield from store_with_feed(reader.catalog, reader.table)).home_prefix
+        store = yield from store_with_feed(reader.catalog, reader.table)
+        home = store.home_prefix
         if not self._lease or self._lease.is_from_parent_process:
             self._lease, self._stored, self._outstanding = _Lease(reader.catalog, home, self._name), None, None
         yield from self._settle_position(self._lease)
@@ -202,7 +219,10 @@ class Consumer(ItemSource[Change[Any]]):
                 return Wait(0)
         self._move_to = None
         if change:
-            acknowledgement = _Acknowledgement(reader.catalog, reader.table, self._name, self._stored, change.cursor)
+            move = (self._stored, change.cursor)
+            acknowledgement = _Acknowledgement(
+                reader.catalog, reader.table, self._name, *move, _entry_to_confirm(store, *move)
+            )
             self._outstanding = acknowledgement
             return replace(change, _acknowledge=partial(self._acknowledge, self._lease, acknowledgement))
         if reader.cursor != self._stored:  # it is new, or has passed over entries that changed no field
@@ -217,7 +237,7 @@ class Consumer(ItemSource[Change[Any]]):
         """Acknowledge the last change if that is left to do, and learn whether this consumer is the active one."""
         last = self._outstanding
         if last and not last.is_done:
-            position = yield from lease.hold(last.before, last.after)
+            position = yield from lease.hold(last.before, last.after, last.entry_id)
             last.is_done = position == last.after
             self._go_on_from(position, last.after)
         elif self._stored is None or time.monotonic() > self._lease_checked_at + IDLE_SECONDS:
@@ -248,7 +268,7 @@ class Consumer(ItemSource[Change[Any]]):
             return
         if acknowledgement.is_done:
             return
-        move = partial(lease.hold, acknowledgement.before, acknowledgement.after)
+        move = partial(lease.hold, acknowledgement.before, acknowledgement.after, acknowledgement.entry_id)
         if (yield from acknowledgement.catalog.with_retries(move)) != acknowledgement.after:
             raise acknowledgement.conflict()
         acknowledgement.is_done = True

@@ -21,18 +21,18 @@ from rlj_om.write.write_script import Findings, WriteScript
 
 
 class Attachment(Protocol):
-    """A change that is no row's, which a commit makes in the same script if a condition holds."""
+    """A change that is no row's, which a commit makes in the same script if its conditions hold."""
 
     shard: Shard  # where it is made
-    condition: Expectation
+    conditions: list[Expectation]
 
     def bind(self) -> Op[None]:
-        """Set `shard` and `condition` from the table's present record."""
+        """Set `shard` and `conditions` from the table's present record."""
 
     def add_commands(self, commands: Commands) -> None: ...
 
     def raise_if_unmet(self) -> Op[None]:
-        """Look at the condition, and raise the error that refuses the commit if it does not hold."""
+        """Look at the conditions, and raise the error that refuses the commit if one does not hold."""
 
     def settle(self) -> None:
         """Note that the commit has been made."""
@@ -76,7 +76,7 @@ class Commit(Write):
             for shard, checks in self._checks_beside(attempt.writing_script).items():
                 attempt.writing_script.part(shard).rechecks = [check.recheck for check in checks]
             for attachment in self._attachments:
-                attempt.writing_script.expect(attachment.shard, attachment.condition)
+                attempt.writing_script.expect(attachment.shard, *attachment.conditions)
         return attempt
 
     def _checks_beside(self, script: WriteScript) -> dict[Shard, list[Check]]:

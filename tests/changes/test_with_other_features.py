@@ -15,7 +15,7 @@ import redis.asyncio
 from pydantic import SecretStr
 
 import rlj_om
-from rlj_om import Field, HashModel, SnapshotError, Statement, bulk, func
+from rlj_om import Field, HashModel, SnapshotError, Statement, bulk, func, transaction
 from tests.support import servers
 from tests.support.changing_shop import declare, next_within
 from tests.support.maintenance import at_step, convert_stepwise, hash_base, model, prefix_of, stored_row
@@ -278,6 +278,29 @@ def test_a_failover_that_loses_a_write(plain_db):
                 assert [next_within(changes).key for _ in range(2)] == [1, 3]
             with pytest.raises(SnapshotError):
                 list(rlj_om.feed(Order, lost.cursor))
+
+
+@pytest.mark.parametrize("acknowledging", ["in a transaction", "alone", "by going on"])
+def test_a_change_that_a_restore_has_taken_away_is_not_acknowledged(db, acknowledging):
+    Base = db.base()
+    Gift, Letter = model(Base, meta={"exclusive": True, "feed": DAY}), model(Base, "Letter")
+    Gift.create(id=1)
+    assert len(list(rlj_om.consume(Gift, "mailer", follow=False))) == 1
+    bulk.dump(backup := io.BytesIO(), Gift)
+    Gift.create(id=2)
+    with closing(rlj_om.consume(Gift, "mailer", follow=False)) as changes:
+        lost = next(changes)
+        rlj_om.drop(Gift)
+        bulk.restore(io.BytesIO(backup.getvalue()), Gift)
+        if acknowledging == "alone":
+            with pytest.raises(rlj_om.ConflictError):
+                lost.ack()
+        elif acknowledging == "in a transaction":
+            with pytest.raises(rlj_om.ConflictError), transaction():
+                Letter.create(id=lost.key)
+                lost.ack()
+        Gift.create(id=3)
+        assert [change.key for change in changes] == [3] and Letter.find().count() == 0
 
 
 def test_an_async_sentinel_client(plain_db, tmp_path):

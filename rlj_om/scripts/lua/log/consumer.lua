@@ -1,7 +1,8 @@
 -- Script: takes, renews or gives up the lease of a feed's consumer, and moves its position.
 --
 -- Arguments: the table's home prefix; the consumer's name; the caller's token; the lease in milliseconds, or 0 to
---   give it up; the position that the caller believes is stored; and a new position, or '' to leave it.
+--   give it up; the position that the caller believes is stored; a new position, or '' to leave it; and
+--   perhaps the id of an entry that the feed must still have for the position to move.
 -- Result: {'ok', 1 if the caller has the lease or else 0, the stored position or ''}.
 -- Errors: outdated if the table has gone, wrongtype, refused.
 --
@@ -15,9 +16,9 @@
 --   lib/clock.lua: now
 --   lib/common.lua: call, integer_text, run_script, stop
 --#include lib/common
---#constants META CONSUMERS POSITION_OF LEASE_OF
+--#constants META CONSUMERS FEED POSITION_OF LEASE_OF
 
-local prefix, name, token, lease_ms, believed, wanted = unpack(ARGV)
+local prefix, name, token, lease_ms, believed, wanted, entry_id = unpack(ARGV)
 local key, position_field, lease_field = prefix .. CONSUMERS, POSITION_OF .. name, LEASE_OF .. name
 
 return run_script(function()
@@ -39,7 +40,8 @@ return run_script(function()
     return { 'ok', 0, position }
   end
   call('HSET', key, lease_field, token .. ' ' .. integer_text(clock + lease_ms))
-  if wanted ~= '' and position == believed then
+  local is_lost = entry_id and not call('XRANGE', prefix .. FEED, entry_id, entry_id)[1]
+  if wanted ~= '' and position == believed and not is_lost then
     call('HSET', key, position_field, wanted)
     position = wanted
   end

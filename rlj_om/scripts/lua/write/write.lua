@@ -176,7 +176,10 @@ local function write()
       end
       for subject = first_subject, next_expectation - 1 do
         local reply
-        if key then
+        if command == 'XRANGE' then -- the subject is the id of a stream's entry, and so is the reply if that is there
+          local entry = read(command, key, ARGV[subject], ARGV[subject])[1]
+          reply = entry and entry[1]
+        elseif key then
           reply = read(command, key, ARGV[subject])
         else
           reply = read(command, ARGV[subject])
