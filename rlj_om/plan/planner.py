@@ -119,7 +119,11 @@ def _can_be_measured(spec: Spec, stores: Stores) -> bool:
 def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFallbackPlan | None:
     """Return the plan with a fallback for an OR across tables or an exists(), if indexes start each listing."""
     unions = list(rewritings.with_listed_branches(spec, stores))
-    forms = unions or [*rewritings.with_listed_ranges(spec, stores), *rewritings.with_listed_exclusions(spec)]
+    forms = unions or [
+        *rewritings.with_listed_ranges(spec, stores),
+        *rewritings.with_listed_totals(spec, lambda totals: _needs_no_rows(totals, stores)),
+        *rewritings.with_listed_exclusions(spec),
+    ]
     for listed, subqueries, other_lookups in forms:
         plans = [plan_query(each, stores, bare=True) for each in (*(q.spec for q in subqueries), *other_lookups)]
         listing = [plan.candidates for plan in plans if isinstance(plan, PagedPlan)]
@@ -129,6 +133,13 @@ def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFall
         if unions or all(step.is_to_one for step in listing[0][0].steps if isinstance(step, JoinStep)):
             return ListingFallbackPlan(general.slots, general.candidates, listed, subqueries, listing)
     return None
+
+
+def _needs_no_rows(spec: Spec, stores: Stores) -> bool:
+    """Tell whether an index or a rollup gives the counts or sums of a query of one table."""
+    plan = plan_query(spec, stores, bare=False)
+    has_summary = isinstance(plan, PagedPlan) and any(candidate.root.summary for candidate in plan.candidates)
+    return has_summary or isinstance(plan, IndexCountPlan)
 
 
 def _with_segments(general: PagedPlan, spec: Spec, stores: Stores) -> SegmentsFallbackPlan | None:

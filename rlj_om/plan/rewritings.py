@@ -7,7 +7,7 @@ row that has no match with NULLs. A `ValueSet` is a subquery that lists the valu
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -17,11 +17,13 @@ from rlj_om.expr.logic import combine, common_conjuncts, conjuncts, hide_from_pl
 from rlj_om.expr.nodes import (
     And,
     Exists,
+    In,
     InQuery,
     IsNull,
     JoinClause,
     Not,
     Or,
+    Param,
     Predicate,
     ScalarCall,
     SortKey,
@@ -193,6 +195,24 @@ def with_listed_ranges(spec: Spec, stores: Stores) -> Iterator[ListedForm]:
             if any(match.order(spec.order[:1]).agreeing_fields > match.equality_count for match in matches):
                 changed = tuple(test if condition is node else condition for condition in where)
                 yield ListedForm(spec._replace(where=changed), [test.values], other_lookups=[])
+
+
+def with_listed_totals(spec: Spec, needs_no_rows: Callable[[Spec], bool]) -> Iterator[ListedForm]:
+    """Yield one table's counts or sums with `x in (select y)` for an `exists(y == x)`, if its indexes then give them.
+
+    `needs_no_rows` tells whether the indexes alone answer a query.
+    """
+    counts_every_row = spec.wants_only_count and not spec.has_limit_or_offset
+    if spec.joins or not (spec.grouped or counts_every_row):
+        return
+    where = conjuncts(spec.where)
+    for node in where:
+        others = [condition for condition in where if condition is not node]
+        for test in _exists_as_listing(spec.root, node):
+            # The query as it will be once the subquery has run. It is only planned, so any parameter will do.
+            with_values = spec._replace(where=(*others, In(test.term, Param(0))))
+            if not has_subquery(with_values) and needs_no_rows(with_values):
+                yield ListedForm(spec._replace(where=(*others, test)), [test.values], other_lookups=[])
 
 
 def with_listed_exclusions(spec: Spec) -> Iterator[ListedForm]:

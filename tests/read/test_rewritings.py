@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import nullcontext
 
 import rlj_om
-from rlj_om import Field, col, desc, exists, func
+from rlj_om import Field, Rollup, col, desc, exists, func
 from tests.support.skewed_forum import Forum
 
 TOPICS = 2000
@@ -80,6 +80,48 @@ def test_a_page_under_exists_merges_the_ranges_that_it_leads_to(each_backend):
         with setting(), rlj_om.trace() as calls:
             assert mine.sort_by("-made").offset(1).limit(4).all() == [(1196,), (1194,), (1192,), (1190,)]
         assert calls[0].rows_read <= 200
+
+
+def test_totals_under_exists_come_from_the_indexes(each_backend):
+    base = each_backend.base()
+
+    class Appeal(base, index=True):
+        cause: int = Field(index=True)
+        fund: int | None
+
+    class Gift(base, index=True):
+        id: int = Field(primary_key=True)
+        fund: int | None = Field(index=True)
+        amount: int
+
+        class Meta:
+            rollups = [Rollup(by="fund", sum="amount")]
+
+    appeals = [(7, 0), (7, 0), (7, 2), (7, None), (7, 9), (8, 1), (9, None)]
+    gifts = [(n, [0, 1, 2, None][n % 4], n % 13) for n in range(2400)]
+    Appeal.add(Appeal(cause=cause, fund=fund) for cause, fund in appeals)
+    Gift.add(Gift(id=n, fund=fund, amount=amount) for n, fund, amount in gifts)
+    oracle = sqlite3.connect(":memory:")
+    oracle.executescript("create table appeal (cause, fund); create table gift (id, fund, amount)")
+    oracle.executemany("insert into appeal values (?, ?)", appeals)
+    oracle.executemany("insert into gift values (?, ?, ?)", gifts)
+
+    for cause in (7, 8, 9, 10):
+        given = Gift.find(exists(Appeal, Appeal.fund == Gift.fund, Appeal.cause == cause))
+        rows = f"from gift where exists(select 1 from appeal where appeal.fund = gift.fund and cause = {cause})"
+        total = given.select(func.sum(Gift.amount))
+        by_fund = given.group_by(Gift.fund).select(Gift.fund, func.count()).sort_by("fund")
+        expected = [
+            oracle.execute(f"select sum(amount) {rows}").fetchall(),
+            oracle.execute(f"select fund, count(*) {rows} group by 1 order by 1").fetchall(),
+            oracle.execute(f"select count(*) {rows}").fetchone()[0],
+        ]
+        with rlj_om.trace() as calls:
+            assert [total.all(), by_fund.all(), given.count()] == expected
+        assert max(call.rows_read for call in calls) <= 300
+        with rlj_om.transaction():
+            assert [total.all(), by_fund.all(), given.count()] == expected
+    oracle.close()
 
 
 def test_a_page_of_groups_by_a_composite_or_unique_key_reads_only_its_own_rows(each_backend):
