@@ -15,6 +15,7 @@ from rlj_om.errors import SchemaError, SnapshotError, UnreachableError
 from rlj_om.follower.following import Subscription, subscribe
 from rlj_om.schema.documents.codec import UnreadableDocument
 from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import FORMAT
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.constants import FEED, FEED_TRIMMED
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
@@ -38,11 +39,15 @@ class _StoredChange(NamedTuple):
 def store_with_feed(catalog: Catalog, table: Table) -> Op[Store]:
     """Return the table's store, with the feed that its model declares started. Raise SchemaError if it has none."""
     store = yield from catalog.bind(table)
-    if not store.record.feed_lifetime_ms:
+    # Another thread may put a record from before the feed's start back into the catalog, so once may not be enough.
+    while not store.record.feed_lifetime_ms:
         catalog.forget(table.prefix)
         if table.feed:
             yield from catalog.related(table)
         store = yield from catalog.bind(table)
+        can_start_feed = table.feed and store.record.format == FORMAT
+        if not can_start_feed:
+            break
     if not store.record.feed_lifetime_ms:
         remedy = "Run rlj_om.migrate()" if table.feed else f"Declare {table.name}.Meta.feed = timedelta(days=7)"
         raise SchemaError(f"{table.name} keeps no feed. {remedy}, and it will have the changes from then on.")

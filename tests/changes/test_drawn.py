@@ -6,7 +6,7 @@ So do hooks under several tenants, and a feed whose model goes through drawn cha
 import asyncio
 import random
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from datetime import timedelta
 from itertools import count
@@ -100,11 +100,13 @@ def check_under_load(db, disturb):
 
     with ThreadPoolExecutor(8) as pool:
         watchers = [pool.submit(watch_until_the_end, text) for text in watched]
+        writers = [pool.submit(write, seed) for seed in range(3)]
         try:
-            for writer in [pool.submit(write, seed) for seed in range(3)]:
+            for writer in writers:
                 consume(5)
                 writer.result()
-        finally:  # one commit that shows in every answer
+        finally:  # one commit that shows in every answer, and that no writer is left to undo
+            wait(writers)
             Client(id=1, name="last").save()
             Order(id=LAST, clientid=1, total=LAST).save()
         for watcher in watchers:

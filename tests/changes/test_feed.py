@@ -12,7 +12,9 @@ from pydantic import SecretStr
 
 import rlj_om
 from rlj_om import ConflictError, Field, QueryError, SchemaError, SnapshotError, bulk, transaction
+from rlj_om.api.connection import catalog_of
 from rlj_om.changes import consumers
+from rlj_om.wire.drivers import run
 from tests.support.changing_shop import declare, next_within
 
 WEEK = timedelta(days=7)
@@ -351,3 +353,20 @@ def test_a_transaction_cannot_acknowledge_a_change_that_would_not_come_again(db,
             first.ack()
         first.ack()
     assert not shop.Client.find().exists()
+
+
+def test_a_reader_starts_the_feed_though_another_thread_puts_an_older_record_back(each_backend, monkeypatch):
+    Order = declare(each_backend, feed=timedelta(days=1)).Order
+    table = Order.__table__
+    catalog = catalog_of(table)
+    before_the_feed, related = [run(catalog.bind(table))], catalog.related
+
+    def then_put_back(table):
+        stores = yield from related(table)
+        if before_the_feed:
+            catalog.bound_stores[table] = before_the_feed.pop()
+        return stores
+
+    assert not before_the_feed[0].record.feed_lifetime_ms
+    monkeypatch.setattr(catalog, "related", lambda table: monkeypatch.undo() or then_put_back(table))
+    assert list(rlj_om.feed(Order)) == [] and not before_the_feed
