@@ -1,7 +1,7 @@
 """Counts and sums by group, which a cached table's copy keeps current as its rows change.
 
 They are what a rollup holds on the server, but nobody declares them: a copy starts to keep those that a query asks
-for. Each group is a summary row (see plan/summaries.py). It is never changed, so a reader may hold on to it.
+for. Each group is a summary row (see plan/summaries/base.py). It is never changed, so a reader may hold on to it.
 """
 
 import time
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rlj_om.plan.summaries import ROW_COUNT, values_name
+from rlj_om.plan.summaries.base import ROW_COUNT, values_name
 from rlj_om.read.execution import group_by_key
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds

@@ -19,7 +19,7 @@ from rlj_om.expr.nodes import Spec, columns_in
 from rlj_om.plan.plans import PagedPlan, QueryPlan
 from rlj_om.plan.resolve import tables_in
 from rlj_om.plan.steps import JoinStep, ReadStep
-from rlj_om.plan.summaries import SummaryRequest
+from rlj_om.plan.summaries.base import SummaryRequest
 from rlj_om.read.answers import BoundQuery
 from rlj_om.read.lookup import RowConsumer, ShardLookup
 from rlj_om.read.snapshot import Snapshot

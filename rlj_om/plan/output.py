@@ -15,7 +15,7 @@ from rlj_om.expr.aggregates import SUM_CONTEXT
 from rlj_om.expr.compile import Bind, CodeBuilder, tuple_of, value_converter
 from rlj_om.expr.nodes import Aggregate, Case, SortKey, Term, single_value_kind
 from rlj_om.plan.steps import Sorter
-from rlj_om.plan.summaries import Weights
+from rlj_om.plan.summaries.base import Weights
 from rlj_om.schema.tables.table import Source
 from rlj_om.schema.values import kinds
 

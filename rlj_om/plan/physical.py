@@ -22,7 +22,7 @@ from rlj_om.plan.logical import JoinedTable, Operator
 from rlj_om.plan.pipeline import TableStepBuilder, lookup_rank
 from rlj_om.plan.seeks import WantedMatches, best_seek, join_comparisons
 from rlj_om.plan.steps import IncludeStep, JoinStep, ReadStep
-from rlj_om.plan.summaries import Weights
+from rlj_om.plan.summaries.base import Weights
 from rlj_om.schema.tables.table import Column, Source
 
 # The costs of joins that no equality serves. They go on from the ranks of access paths.

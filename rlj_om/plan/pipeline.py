@@ -18,12 +18,14 @@ from rlj_om.backends.store import Store
 from rlj_om.expr import wording
 from rlj_om.expr.compile import CodeBuilder, tuple_of
 from rlj_om.expr.nodes import Predicate, Term, has_subquery, kind_of, sources_in
-from rlj_om.plan import access, bands, group_ends, output, seeks, summaries, table_usage
+from rlj_om.plan import access, bands, output, seeks, table_usage
 from rlj_om.plan.access import AccessPath
 from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.matching import index_matches, is_unique
 from rlj_om.plan.seeks import Seek, WantedMatches, join_comparisons
 from rlj_om.plan.steps import JoinStep, Prefetch, ReadStep, Sorter, Step
+from rlj_om.plan.summaries.choice import best_summary
+from rlj_om.plan.summaries.counts import SeekCountSummary
 from rlj_om.plan.table_usage import TableUsage
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.tables.table import Column, Source, Table
@@ -180,7 +182,7 @@ class TableStepBuilder:
         `key` is the column by which a join looks the table up. With `whole`, reading every group will do.
         """
         if not self.summarized and (usage := self.usages.get(scan.source)):
-            fetch.summary = group_ends.best_summary(fetch.store, scan, usage, key, whole)
+            fetch.summary = best_summary(fetch.store, scan, usage, key, whole)
             self.summarized = fetch if fetch.summary else None
 
     def _is_better_sought(self, step: JoinStep, seek: Seek, column: Term | None, on: Sequence[Predicate]) -> bool:
@@ -209,7 +211,7 @@ class TableStepBuilder:
     def _counts_by_seek(self, step: JoinStep, seek: Seek, on: Sequence[Predicate]) -> bool:
         """Have the join count each left row's matches in the seek's index, if that will do. Return whether it does."""
         usage = table_usage.usages(self.graph, served=on).get(step.source) if self.graph and on else None
-        summary = summaries.SeekCountSummary(seek, usage) if usage and not self.summarized else None
+        summary = SeekCountSummary(seek, usage) if usage and not self.summarized else None
         if summary and summary.usable:
             step.summary, self.summarized = summary, step
         return self.summarized is step

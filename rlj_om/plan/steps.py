@@ -21,7 +21,7 @@ from rlj_om.plan.access import AccessPath
 from rlj_om.plan.bands import BandProbe
 from rlj_om.plan.restrictions import Restriction
 from rlj_om.plan.seeks import Seek
-from rlj_om.plan.summaries import Summary
+from rlj_om.plan.summaries.base import Summary
 from rlj_om.schema.records.record import Path
 from rlj_om.schema.tables.table import Source
 

@@ -23,7 +23,7 @@ from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import RowsByKey
 from rlj_om.plan.seeks import Seek
 from rlj_om.plan.steps import JoinStep
-from rlj_om.plan.summaries import SeekCountSummary
+from rlj_om.plan.summaries.counts import SeekCountSummary
 from rlj_om.read import seeking, sorting, summaries
 from rlj_om.read.execution import Execution, Row, Sink, group_by_key
 from rlj_om.read.local_index import LocalIndex

@@ -21,7 +21,7 @@ from rlj_om.plan.bands import RowsByKey
 from rlj_om.plan.ordering import MOST_RANKED
 from rlj_om.plan.seeks import Seek, Values
 from rlj_om.plan.steps import JoinStep
-from rlj_om.plan.summaries import SeekCountSummary
+from rlj_om.plan.summaries.counts import SeekCountSummary
 from rlj_om.read import summaries
 from rlj_om.read.execution import Execution, Row, group_by_key
 from rlj_om.read.lookup import ShardLookup

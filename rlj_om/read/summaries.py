@@ -19,7 +19,7 @@ from rlj_om.backends.commands import chunks
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import JoinStep, ReadStep
-from rlj_om.plan.summaries import SeekCountSummary
+from rlj_om.plan.summaries.counts import SeekCountSummary
 from rlj_om.read import unread_rows
 from rlj_om.read.execution import Execution
 from rlj_om.schema.records.document import join_page

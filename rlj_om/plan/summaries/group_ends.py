@@ -18,10 +18,9 @@ from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates
 from rlj_om.expr.compile import CodeBuilder, Params
 from rlj_om.expr.nodes import Aggregate
-from rlj_om.plan import summaries
 from rlj_om.plan.logical import Scan
 from rlj_om.plan.matching import IndexMatch, composite_key_matches, index_label, index_matches
-from rlj_om.plan.summaries import ROW_COUNT, Parse, Summary, SummaryRequest, Weights
+from rlj_om.plan.summaries.base import ROW_COUNT, Parse, Summary, SummaryRequest, Weights, row_type
 from rlj_om.plan.table_usage import TableUsage, filtered_columns
 from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import kinds
@@ -90,7 +89,7 @@ class SummaryWithEnds(Summary):
         self.needs_filtering = bool(totals and totals.needs_filtering)
         self.sums = totals.sums if totals else ()
         self._names = list({name for column in (*usage.columns, *usage.extremes.values()) for name in column.fields})
-        self._row = summaries.row_type([(name, Any) for name in (*self._names, ROW_COUNT)], usage)
+        self._row = row_type([(name, Any) for name in (*self._names, ROW_COUNT)], usage)
         indexes = " and ".join(dict.fromkeys(index_label(store, end.match.index.index) for end in self._ends))
         self.description = f"{f'{totals.description}, with ' if totals else ''}the ends of each group in {indexes}"
 
@@ -120,20 +119,3 @@ class SummaryWithEnds(Summary):
         if aggregate and not aggregate.function.ignores_repeats:
             return weights._replace(applies=f"getattr({place}, {ROW_COUNT!r}, 1)")
         return weights
-
-
-def best_summary(store: Store, scan: Scan, usage: TableUsage, key: Column | None, whole: bool) -> Summary | None:
-    """Return the cheapest summary that serves the query, with end rows for its MIN and MAX where indexes have them.
-
-    With `whole`, reading every group will do.
-    """
-    if usage.extremes and not store.is_in_memory and store.reads_as_indexed(scan.source.table):
-        totals = None if usage.any_row else summaries.best_totals(store, scan, usage, key, whole)
-        # The ends must be those of the same groups as the totals: of a join's keys, or all.
-        may_be_keyed = key is not None and (totals.keyed if totals else usage.any_row)
-        may_be_whole = whole and (not totals.keyed if totals else usage.any_row)
-        for own_key in [key] * may_be_keyed + [None] * may_be_whole:
-            if (summary := SummaryWithEnds(store, scan, usage, own_key, totals)).usable:
-                return summary
-    by_values = usage.with_every_value_for_extremes()
-    return by_values and summaries.best_totals(store, scan, by_values, key, whole)
