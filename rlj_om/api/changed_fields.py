@@ -9,7 +9,7 @@ from rlj_om.backends.pages import models_of
 from rlj_om.schema.evolution.remembered_rows import as_migrated
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
-from rlj_om.write.intents import origin_of
+from rlj_om.write.origins import origin_of
 from rlj_om.write.row_changes import differing_values
 
 

@@ -15,7 +15,7 @@ from rlj_om.schema.values import kinds
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
-from rlj_om.write.intents import origin_of
+from rlj_om.write.origins import origin_of
 
 COLUMN = document.EXPIRES
 ROW = ""  # in place of a field's name

@@ -48,8 +48,8 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.scripts.constants import FEED_EXPIRING
 from rlj_om.wire.effects import Op
+from rlj_om.write.carried_over import with_carried_over
 from rlj_om.write.expiry import sweep_fields, sweep_members
-from rlj_om.write.intents import with_carried_over
 
 _RECEIPTS = "rlj:copied"
 

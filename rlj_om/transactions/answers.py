@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from rlj_om.schema.values import kinds
 from rlj_om.write import batches
-from rlj_om.write.intents import origin_of
+from rlj_om.write.origins import origin_of
 
 SCALARS = {int, str, float, bool, bytes, type(None)}
 

@@ -30,7 +30,8 @@ from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.write import batches, limits
 from rlj_om.write.commit import PipelineRunner
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import Delete, Intent, Save, origin_of
+from rlj_om.write.intents import Delete, Intent, Save
+from rlj_om.write.origins import origin_of
 from rlj_om.write.updates import Update
 
 T = TypeVar("T")

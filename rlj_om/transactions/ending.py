@@ -17,7 +17,8 @@ from rlj_om.transactions.session import Session, SiblingSession
 from rlj_om.wire import tracing
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import MAX_WAIT_SECONDS
-from rlj_om.write.intents import Save, origin_of
+from rlj_om.write.intents import Save
+from rlj_om.write.origins import origin_of
 from rlj_om.write.updates import Update
 
 

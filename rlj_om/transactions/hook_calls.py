@@ -22,7 +22,8 @@ from rlj_om.wire.effects import Compute, Op
 from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.write import batches
 from rlj_om.write.hooks import hooked_tables
-from rlj_om.write.intents import Intent, assign, origin_of
+from rlj_om.write.intents import Intent, assign
+from rlj_om.write.origins import origin_of
 from rlj_om.write.row_changes import change_between, differing_values
 
 _MOST_ROUNDS = 100  # of hooks whose writes call for further hooks

@@ -21,7 +21,8 @@ from rlj_om.schema.records.document import Doc, dumps
 from rlj_om.transactions import scope
 from rlj_om.transactions.answers import SCALARS, comparable_copy
 from rlj_om.transactions.used_arguments import ExhaustibleArguments
-from rlj_om.write.intents import Intent, Save, origin_of
+from rlj_om.write.intents import Intent, Save
+from rlj_om.write.origins import origin_of
 from rlj_om.write.updates import Update
 
 _CONTAINERS = (list, tuple, set, frozenset, deque)

@@ -33,7 +33,8 @@ from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, expiry, late_values
 from rlj_om.write.commit import PipelineRunner
-from rlj_om.write.intents import Intent, origin_of
+from rlj_om.write.intents import Intent
+from rlj_om.write.origins import origin_of
 from rlj_om.write.reservations import RowReservation
 
 _log = logging.getLogger("rlj_om.transactions")
@@ -164,7 +165,6 @@ class Session:
         subject: Hashable,
     ) -> Op[Any]:
         """Run a query on a snapshot that shows the writes, record its `summary` as a read, and return its result."""
-        first_result = []  # for the caller. A repeat needs only its summary.
 
         def attempt(read: RecordedRead) -> Op[Any]:
             """Run the query once, and give `read` the checks for it. After two replays those go by the change log."""
@@ -179,18 +179,20 @@ class Session:
             read.footprint, read.checks = footprint, footprint.checks()
             return result
 
-        def rerun(read: RecordedRead) -> Op[Any]:
-            is_first = read.footprint is None
+        def result_and_summary(read: RecordedRead) -> Op[tuple[Any, Any]]:
             result = yield from self.catalog.with_retries(lambda: attempt(read))
-            if is_first:
-                first_result.append(result)
             # The second argument says whether the work is large enough to be taken off an event loop.
-            return (yield from run_in_thread(partial(summary, result), is_long(result)))
+            return result, (yield from run_in_thread(partial(summary, result), is_long(result)))
+
+        def rerun(read: RecordedRead) -> Op[Any]:
+            _, answer = yield from result_and_summary(read)
+            return answer
 
         read = RecordedRead(writes, (tables[0], None), rerun)
-        read.subject, read.answer = subject, (yield from rerun(read))
+        read.subject = subject
+        result, read.answer = yield from result_and_summary(read)
         self.reads.append(read)
-        return first_result.pop()
+        return result
 
     def check_constraints(self, writes: WriteHistory) -> Op[None]:
         """Raise the error that committing these writes would raise now. The outcome counts as a read."""

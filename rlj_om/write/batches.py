@@ -23,7 +23,8 @@ from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.write import expiry, hooks, hot_rows, limits, ordinary
 from rlj_om.write.commit import PipelineRunner, Write
 from rlj_om.write.encoding import with_documents
-from rlj_om.write.intents import Intent, Save, origin_of
+from rlj_om.write.intents import Intent, Save
+from rlj_om.write.origins import origin_of
 from rlj_om.write.reservations import RowReservation
 from rlj_om.write.updates import Update
 

@@ -21,7 +21,7 @@ from rlj_om.write import limits
 from rlj_om.write.attempt import Attempt
 from rlj_om.write.commit import PipelineRunner, Write
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import origin_of
+from rlj_om.write.origins import origin_of
 from rlj_om.write.write_script import Findings
 
 _BATCH = 250

@@ -16,8 +16,8 @@ from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import members_read
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Merge, Op
+from rlj_om.write.carried_over import with_carried_over
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import with_carried_over
 from rlj_om.write.updates import Update
 
 T = TypeVar("T")

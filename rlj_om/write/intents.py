@@ -18,75 +18,21 @@ from rlj_om.errors import (
     UniqueError,
 )
 from rlj_om.expr.compile import column_getter
-from rlj_om.schema.documents.codec import Codec
 from rlj_om.schema.documents.reasons import same
-from rlj_om.schema.documents.unknown import with_unknown
-from rlj_om.schema.evolution.adapted import AdaptedCodec
 from rlj_om.schema.evolution.field_expiry import default_ttl
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.evolution.remembered_rows import as_migrated
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.table_identity import NO_TABLE, TableIdentity
+from rlj_om.schema.records.table_identity import NO_TABLE
 from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.tables.triggers import now
-from rlj_om.wire.generator_blocks import refuse_leaked_block
+from rlj_om.write.carried_over import deadlines_by_member, with_carried_over
 from rlj_om.write.draft import Draft
+from rlj_om.write.origins import lapsed_error, origin_of, refuse_other_server, refuse_other_tenant
 
 _NONE: Mapping[str, float] = {}
-_attribute = object.__getattribute__
-
-
-def origin_of(model: Any) -> bytes | None:
-    """Return the text of a model's row as it was last read or written, or None for a new model."""
-    try:  # pydantic's __getattr__ is slow to say that a new model has none
-        text: bytes | None = _attribute(model, "_origin")
-    except AttributeError:
-        return None
-    return text
-
-
-def refuse_other_tenant(table: Table, read_under: str, in_force: str) -> None:
-    """Raise ConflictError if a row was read under another key prefix than the one in force."""
-    if read_under and read_under != in_force:
-        raise ConflictError(
-            f"This {table.name} is a row of {read_under}*, but the tenant in force has its rows at {in_force}*. Use "
-            "the model under the using() that it was read in. To copy it here, use save(nx=True) or save(force=True).",
-            model=table.model,
-            stale=True,
-        )
-
-
-def refuse_other_server(table: Table, read_from: TableIdentity, in_force: TableIdentity) -> None:
-    """Raise ConflictError if a row was read from another server's table than the one in force."""
-    # A replica has the same table at another address, and a restore makes another table at the same one.
-    if read_from.table_id != in_force.table_id and read_from.database not in ("", in_force.database):
-        raise ConflictError(
-            f"This {table.name} was read from {read_from.database}, but the server in force is {in_force.database}. "
-            "Use the model under the using() that it was read in. To copy it here, use save(nx=True) or "
-            "save(force=True).",
-            model=table.model,
-            stale=True,
-        )
-
-
-def refuse_other_tenants_model(model: Any) -> None:
-    """Raise ConflictError if a model was read or saved under another tenant than the one in force."""
-    if origin_of(model):
-        refuse_leaked_block()
-        refuse_other_tenant(model.__table__, model._birth.prefix, model.__table__.prefix)
-
-
-def lapsed_error(table: Table, key: Any) -> ConflictError:
-    """Return the error for a model whose row was due to expire by now, where a row with another deadline is stored."""
-    return ConflictError(
-        f"{table.name} {key} has outlived the time to live that it was read with, so the row with its key may now be "
-        "another. Read it again.",
-        model=table.model,
-        key=key,
-        stale=True,
-    )
 
 
 class RowNoLongerMatches(Exception):
@@ -176,7 +122,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
     def _with_field_ttls(self, draft: Draft, doc: Doc, given: Mapping[str, float] = _NONE) -> Doc:
         """Return the document with the given times to live for its fields, and the declared one where there is none."""
         declared, asked = (
-            _by_member(self.codec, {name: draft.deadline_in(seconds) for name, seconds in lifetimes.items()})
+            deadlines_by_member(self.codec, {name: draft.deadline_in(seconds) for name, seconds in lifetimes.items()})
             for lifetimes in (self.table.triggers.field_ttls, given)
         )
         return document.with_field_deadlines(doc, declared | doc.field_deadlines | asked)
@@ -276,26 +222,6 @@ def before_save(table: Table, rows: list[Any]) -> list[Any]:
 def differences(old: Mapping[str, Any], row: Any) -> dict[str, Any]:
     """Return the row's values that are not the same in `old`."""
     return {name: value for name, value in row.__dict__.items() if name not in old or old[name] != value}
-
-
-def _by_member(codec: Codec, deadlines: Mapping[str, int]) -> dict[str, int]:
-    """Return fields' deadlines under the names of the document's members that store those fields."""
-    return {member: deadline for name, deadline in deadlines.items() for member in codec.stored_names(name)}
-
-
-def with_carried_over(codec: Codec, doc: Doc, current: Doc | None, unknown: bool, deadline: int | None = None) -> Doc:
-    """Return `doc` with the times to live of the `current` row and its fields.
-
-    With `unknown`, it also keeps the stored fields that this model lacks. A `deadline` replaces the row's own.
-    """
-    if unknown and current:
-        doc = codec.with_unknown(doc, current) if isinstance(codec, AdaptedCodec) else with_unknown(codec, doc, current)
-    if not (deadline or (current and document.ANY_EXPIRES_MARK in current.text)):
-        return doc
-    if current and (deadlines := current.field_deadlines):
-        doc = document.with_field_deadlines(doc, _by_member(codec, deadlines))
-    expires = deadline or (current and current.deadline)
-    return Doc(doc.text[:-1] + b"," + document.dumps({document.EXPIRES: expires})[1:]) if expires else doc
 
 
 class Save(Intent):

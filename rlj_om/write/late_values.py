@@ -22,9 +22,9 @@ from rlj_om.schema.records.record import Rule, StoredField
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import Op
+from rlj_om.write.carried_over import with_carried_over
 from rlj_om.write.commit import Write
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import with_carried_over
 
 _ROWS_IN_A_WRITE = 100
 

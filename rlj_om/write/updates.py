@@ -12,8 +12,10 @@ from rlj_om.backends.store import Store
 from rlj_om.errors import QueryError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Column, Table
+from rlj_om.write.carried_over import with_carried_over
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import Intent, RowNoLongerMatches, before_save, differences, origin_of, with_carried_over
+from rlj_om.write.intents import Intent, RowNoLongerMatches, before_save, differences
+from rlj_om.write.origins import origin_of
 
 Assignments = Mapping[Column, Callable[[Any], Any]]  # each new value, from the row as it is
 

@@ -24,7 +24,7 @@ from rlj_om import (
     relation,
 )
 from rlj_om.schema.records.document import Doc
-from rlj_om.write.intents import origin_of
+from rlj_om.write.origins import origin_of
 from tests.support.hash_models import base, stock_twin
 
 MOMENT = 0.01  # seconds

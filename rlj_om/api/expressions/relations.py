@@ -14,7 +14,7 @@ from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import Compare, IncludeClause, JoinClause, parametrize
 from rlj_om.plan.resolve import foreign_keys
 from rlj_om.schema.tables.table import Column, Source, Table
-from rlj_om.write.intents import refuse_other_tenants_model
+from rlj_om.write.origins import refuse_other_tenants_model
 
 T = TypeVar("T")
 _NOT_A_MODEL = re.compile(r"(\w+\.)*(Rel|[lL]ist|Sequence|Optional|Union|None)")

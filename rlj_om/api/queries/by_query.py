@@ -26,7 +26,8 @@ from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, cascade_steps, hot_rows, limits
-from rlj_om.write.intents import Delete, Intent, RowNoLongerMatches, origin_of
+from rlj_om.write.intents import Delete, Intent, RowNoLongerMatches
+from rlj_om.write.origins import origin_of
 from rlj_om.write.reservations import RowReservation
 from rlj_om.write.updates import Assignments, Update
 

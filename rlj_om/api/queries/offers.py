@@ -30,7 +30,7 @@ from rlj_om.scripts.calls import run_script
 from rlj_om.scripts.write_protocol import OfferArguments, OffersReply
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import ScriptCall
-from rlj_om.write.intents import origin_of
+from rlj_om.write.origins import origin_of
 
 _RIVALRY = 0.5  # seconds for which a rival is expected to come again
 _AHEAD = 0.1  # seconds for which a busy process takes rows in advance

@@ -13,7 +13,7 @@ from rlj_om.schema.records.table_identity import TableIdentity
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
-from rlj_om.write.intents import refuse_other_server, refuse_other_tenant
+from rlj_om.write.origins import refuse_other_server, refuse_other_tenant
 
 
 def model_dumps(rows: list[Any]) -> list[Any]:

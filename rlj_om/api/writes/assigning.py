@@ -18,7 +18,8 @@ from rlj_om.schema.evolution.stored_fields import aliases_of
 from rlj_om.schema.members import members_after_assignment
 from rlj_om.schema.tables.computed import cached_fields, forget_computed
 from rlj_om.transactions import reruns
-from rlj_om.write.intents import assign, origin_of
+from rlj_om.write.intents import assign
+from rlj_om.write.origins import origin_of
 
 
 def accept_relations(cls: Any) -> None:

@@ -30,7 +30,8 @@ from rlj_om.transactions.block import Block, current
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches, limits
 from rlj_om.write.commit import PipelineRunner
-from rlj_om.write.intents import Delete, Expire, Intent, Save, before_save, differences, origin_of
+from rlj_om.write.intents import Delete, Expire, Intent, Save, before_save, differences
+from rlj_om.write.origins import origin_of
 from rlj_om.write.updates import Assignments, Update
 
 Seconds = float | timedelta

@@ -16,7 +16,7 @@ from rlj_om.wire import horizon
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
 from rlj_om.write.field_expiry import NO_DEADLINE, NO_FIELD, members_holding
-from rlj_om.write.intents import lapsed_error, origin_of, refuse_other_server, refuse_other_tenants_model
+from rlj_om.write.origins import lapsed_error, origin_of, refuse_other_server, refuse_other_tenants_model
 
 
 class keyed_method(classmethod):  # type: ignore[type-arg]

@@ -5,7 +5,7 @@ from typing import Any
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import read_or_none, value_reader
 from rlj_om.transactions.block import current
-from rlj_om.write.intents import origin_of
+from rlj_om.write.origins import origin_of
 
 
 def is_new(row: Any) -> bool:

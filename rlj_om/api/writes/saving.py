@@ -22,7 +22,8 @@ from rlj_om.transactions.block import current
 from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches, limits
-from rlj_om.write.intents import Intent, Save, refuse_other_tenants_model
+from rlj_om.write.intents import Intent, Save
+from rlj_om.write.origins import refuse_other_tenants_model
 
 _NUMBERED_TOGETHER = 4000  # rows
 _TRIES = 5  # for an automatic key, where other programs store keys too

@@ -27,7 +27,8 @@ from rlj_om.transactions.block import current
 from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches
-from rlj_om.write.intents import Intent, RowNoLongerMatches, Save, origin_of
+from rlj_om.write.intents import Intent, RowNoLongerMatches, Save
+from rlj_om.write.origins import origin_of
 from rlj_om.write.updates import Assignments, Update
 from rlj_om.write.upsert_intent import InsertOrUpdate
 

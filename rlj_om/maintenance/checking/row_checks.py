@@ -21,7 +21,7 @@ from rlj_om.schema.records.document import COPY_MARK, Doc, page_of
 from rlj_om.schema.records.record import Path, column, plain_converter
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
-from rlj_om.write.intents import with_carried_over
+from rlj_om.write.carried_over import with_carried_over
 
 Fault = tuple[str, bool]  # what is wrong, and whether storing the row again would mend it
 

@@ -20,7 +20,7 @@ from rlj_om.schema.records import document
 from rlj_om.schema.records.defaults import as_data
 from rlj_om.schema.records.document import Doc, fields_in, page_of
 from rlj_om.schema.records.record import Data, Names, StoredField, read_or_none
-from rlj_om.write.intents import with_carried_over
+from rlj_om.write.carried_over import with_carried_over
 
 RowFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 

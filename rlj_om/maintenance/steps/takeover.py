@@ -20,9 +20,9 @@ from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
+from rlj_om.write.carried_over import with_carried_over
 from rlj_om.write.commit import Write
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import with_carried_over
 
 STEP = "take over the hashes that redis-om stored"
 
