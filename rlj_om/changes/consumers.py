@@ -1,14 +1,12 @@
-"""Named consumers of a feed: a position in Redis, and a lease that makes one of several the active one.
+"""Named consumers of a feed, which keep their position in Redis.
 
-The lease only saves work. What makes an effect happen once is that a position moves only from where it is believed to
-be, in the same script as the transaction that has the effect.
+One of several consumers with a name is the active one, by a lease. That only saves work. What makes an effect happen
+once is that a position moves only from where it is believed to be, in the same script as the transaction that has the
+effect.
 """
 
-import secrets
-import threading
 import time
 from contextlib import suppress
-from contextvars import Context
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,77 +17,20 @@ from rlj_om.catalog.scans import run_on_shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.changes import cursors
 from rlj_om.changes.feed_reader import IDLE_SECONDS, PAUSE_AFTER_FAILURE, FeedReader, store_with_feed
+from rlj_om.changes.lease import Lease, PositionMove
 from rlj_om.changes.waiting import Exhausted, ItemSource, Wait
-from rlj_om.errors import ConflictError, QueryError, RljError, ServerError, SnapshotError, UnreachableError
+from rlj_om.errors import ConflictError, QueryError, ServerError, SnapshotError, UnreachableError
 from rlj_om.schema.tables.table import Table
-from rlj_om.scripts import sources
-from rlj_om.scripts.calls import Retryable, run_script
 from rlj_om.scripts.constants import CONSUMERS, FEED, POSITION_OF
 from rlj_om.scripts.write_protocol import Expectation
 from rlj_om.transactions.block import current
-from rlj_om.wire import blocking
 from rlj_om.wire.effects import Op
-from rlj_om.wire.server import ScriptCall
 from rlj_om.write import expiry
 from rlj_om.write.row_changes import Change
 
-LEASE_SECONDS = 5.0  # how long after the active consumer's death another takes over
 FROM_OLDEST = "oldest"
 _STANDBY_SECONDS = 0.2  # between a standby's tries for the lease
 _LONGEST_NAME = 200
-
-
-class _Lease:
-    """A consumer's claim to be the active one. A thread renews it, however long the consumer takes over a change."""
-
-    def __init__(self, catalog: Catalog, home: str, name: str) -> None:
-        self._catalog = catalog
-        self._home = home
-        self._name = name
-        self._token = secrets.token_hex(12)
-        self._ended = threading.Event()
-        self._renewer: threading.Thread | None = None
-
-    def _call(self, seconds: float, believed: str = "", wanted: str = "", entry_id: str = "") -> Op[str | None]:
-        arguments = (self._home, self._name, self._token, round(seconds * 1000), believed, wanted)
-        call = ScriptCall(sources.CONSUMER, self._home, (*arguments, entry_id) if entry_id else arguments)
-        _, is_held, position = yield from run_script(self._catalog.server, call)
-        return position.decode() if is_held else None
-
-    def hold(self, believed: str = "", wanted: str = "", entry_id: str = "") -> Op[str | None]:
-        """Take or renew the lease. Move the position to `wanted` if it is `believed`, and the feed has any such entry.
-
-        Return the stored position, which is empty for a new consumer, or None if another has the lease.
-        """
-        position = yield from self._call(LEASE_SECONDS, believed, wanted, entry_id)
-        if position is not None and not self._renewer:
-            self._renewer = threading.Thread(
-                target=Context().run, args=(self._renew,), name="rlj-om lease", daemon=True
-            )
-            self._renewer.start()
-        return position
-
-    @property
-    def is_from_parent_process(self) -> bool:
-        return self._renewer is not None and not self._renewer.is_alive()
-
-    def release(self) -> Op[None]:
-        """Give the lease up now."""
-        self.end()
-        yield from self._call(0)
-
-    def end(self) -> None:
-        """Have the lease given up, without waiting for that."""
-        self._ended.set()
-
-    def _renew(self) -> None:
-        while not self._ended.wait(LEASE_SECONDS / 5):
-            self._try(LEASE_SECONDS)
-        self._try(0)
-
-    def _try(self, seconds: float) -> None:
-        with suppress(RljError, Retryable):  # the consumer's own calls report what is wrong
-            blocking.advance(self._call(seconds))
 
 
 class _Acknowledgement:
@@ -98,29 +39,28 @@ class _Acknowledgement:
     shard: Shard
     conditions: list[Expectation]
 
-    def __init__(self, catalog: Catalog, table: Table, name: str, before: str, after: str, entry_id: str) -> None:
+    def __init__(self, catalog: Catalog, table: Table, name: str, move: PositionMove) -> None:
         self.catalog = catalog
         self.table = table
         self.name = name
-        self.before = before
-        self.after = after
-        self.entry_id = entry_id  # if given, that of an entry which a failover or a restore must not have taken away
+        self.move = move
         self.is_done = False
         self.is_committed = False  # it was done by a transaction
 
     def bind(self) -> Op[None]:
         self.shard = (yield from self.catalog.bind(self.table)).home_shard
-        self.conditions = [(self.before, "HGET", self.shard.prefix + CONSUMERS, POSITION_OF + self.name)]
-        if self.entry_id:
-            self.conditions.append((self.entry_id, "XRANGE", self.shard.prefix + FEED, self.entry_id))
+        self.conditions = [(self.move.before, "HGET", self.shard.prefix + CONSUMERS, POSITION_OF + self.name)]
+        if entry_id := self.move.required_entry:
+            self.conditions.append((entry_id, "XRANGE", self.shard.prefix + FEED, entry_id))
 
     def add_commands(self, commands: Commands) -> None:
-        commands.add("HSET", self.shard.prefix + CONSUMERS).extend((POSITION_OF + self.name, self.after))
+        commands.add("HSET", self.shard.prefix + CONSUMERS).extend((POSITION_OF + self.name, self.move.after))
 
     def raise_if_unmet(self) -> Op[None]:
-        entry = [("XRANGE", self.shard.prefix + FEED, self.entry_id, self.entry_id)] if self.entry_id else []
+        entry_id = self.move.required_entry
+        entry = [("XRANGE", self.shard.prefix + FEED, entry_id, entry_id)] if entry_id else []
         position, *entries = yield from run_on_shard(self.shard, [self.conditions[0][1:], *entry])
-        if (position or b"").decode() != self.before or not all(entries):
+        if (position or b"").decode() != self.move.before or not all(entries):
             raise self.conflict()
 
     def settle(self) -> None:
@@ -136,15 +76,15 @@ class _Acknowledgement:
         )
 
 
-def _entry_to_confirm(store: Store, before: str, after: str) -> str:
-    """Return the id of the feed's entry into which a position moves, or "" if the move need not or cannot check it.
+def _move_past_change(store: Store, before: str, after: str) -> PositionMove:
+    """Return the move between two positions, which requires the feed's entry that it moves into if it need and can.
 
     A stored position vouches for its own entry. The streams of a cluster's partitions are in other slots.
     """
-    if [place.prefix for place in store.feed_shards] != [store.home_prefix]:
-        return ""
-    entry_id = cursors.entry_id(after)
-    return "" if entry_id == cursors.entry_id(before) else entry_id
+    is_feed_beside_position = [place.prefix for place in store.feed_shards] == [store.home_prefix]
+    if is_feed_beside_position and (entry_id := cursors.entry_id(after)) != cursors.entry_id(before):
+        return PositionMove(before, after, entry_id)
+    return PositionMove(before, after)
 
 
 class Consumer(ItemSource[Change[Any]]):
@@ -161,7 +101,7 @@ class Consumer(ItemSource[Change[Any]]):
         self._follow = follow
         self._move_to = move_to
         self._needs_sweep = not follow  # a reader that follows sweeps as it waits
-        self._lease: _Lease | None = None
+        self._lease: Lease | None = None
         self._stored: str | None = None  # the position in Redis, while this consumer is the active one
         self._outstanding: _Acknowledgement | None = None  # that of the change which was given last
         self._lease_checked_at = 0.0
@@ -194,7 +134,7 @@ class Consumer(ItemSource[Change[Any]]):
         store = yield from store_with_feed(reader.catalog, reader.table)
         home = store.home_prefix
         if not self._lease or self._lease.is_from_parent_process:
-            self._lease, self._stored, self._outstanding = _Lease(reader.catalog, home, self._name), None, None
+            self._lease, self._stored, self._outstanding = Lease(reader.catalog, home, self._name), None, None
         yield from self._settle_position(self._lease)
         if self._stored is None:
             return Wait(_STANDBY_SECONDS)
@@ -214,36 +154,34 @@ class Consumer(ItemSource[Change[Any]]):
             # Store the start first. If this change fails, the next run then gets it again, and `status` shows the lag.
             start = reader.cursor_before_last_change
             believed, self._stored = self._stored, None  # so that a failed call is followed by a look at the position
-            self._go_on_from((yield from self._lease.hold(believed, start)), start)
+            self._go_on_from((yield from self._lease.hold(PositionMove(believed, start))), start)
             if self._stored != start:
                 return Wait(0)
         self._move_to = None
         if change:
-            move = (self._stored, change.cursor)
-            acknowledgement = _Acknowledgement(
-                reader.catalog, reader.table, self._name, *move, _entry_to_confirm(store, *move)
-            )
+            move = _move_past_change(store, self._stored, change.cursor)
+            acknowledgement = _Acknowledgement(reader.catalog, reader.table, self._name, move)
             self._outstanding = acknowledgement
             return replace(change, _acknowledge=partial(self._acknowledge, self._lease, acknowledgement))
         if reader.cursor != self._stored:  # it is new, or has passed over entries that changed no field
-            self._go_on_from((yield from self._lease.hold(self._stored, reader.cursor)), reader.cursor)
+            self._go_on_from((yield from self._lease.hold(PositionMove(self._stored, reader.cursor))), reader.cursor)
             return Wait(0)
         if not self._follow:
             yield from self._lease.release()  # the process may end before the thread has done so
             raise Exhausted
         return Wait(IDLE_SECONDS)
 
-    def _settle_position(self, lease: _Lease) -> Op[None]:
+    def _settle_position(self, lease: Lease) -> Op[None]:
         """Acknowledge the last change if that is left to do, and learn whether this consumer is the active one."""
         last = self._outstanding
         if last and not last.is_done:
-            position = yield from lease.hold(last.before, last.after, last.entry_id)
-            last.is_done = position == last.after
-            self._go_on_from(position, last.after)
+            position = yield from lease.hold(last.move)
+            last.is_done = position == last.move.after
+            self._go_on_from(position, last.move.after)
         elif self._stored is None or time.monotonic() > self._lease_checked_at + IDLE_SECONDS:
-            self._go_on_from((yield from lease.hold()), last.after if last else self._stored)
+            self._go_on_from((yield from lease.hold()), last.move.after if last else self._stored)
         elif last:
-            self._stored = last.after
+            self._stored = last.move.after
         self._outstanding = None
         if self._move_to and self._stored is not None:
             self._reader.move_to(None if self._move_to == FROM_OLDEST else self._move_to)
@@ -255,7 +193,7 @@ class Consumer(ItemSource[Change[Any]]):
             self._reader.move_to(position or None)
 
     @staticmethod
-    def _acknowledge(lease: _Lease, acknowledgement: _Acknowledgement) -> Op[None]:
+    def _acknowledge(lease: Lease, acknowledgement: _Acknowledgement) -> Op[None]:
         """Move the position past a change: now, or with the commit of the transaction that is open."""
         block = current()
         if block and acknowledgement.is_done and not acknowledgement.is_committed:
@@ -268,7 +206,7 @@ class Consumer(ItemSource[Change[Any]]):
             return
         if acknowledgement.is_done:
             return
-        move = partial(lease.hold, acknowledgement.before, acknowledgement.after, acknowledgement.entry_id)
-        if (yield from acknowledgement.catalog.with_retries(move)) != acknowledgement.after:
+        move = partial(lease.hold, acknowledgement.move)
+        if (yield from acknowledgement.catalog.with_retries(move)) != acknowledgement.move.after:
             raise acknowledgement.conflict()
         acknowledgement.is_done = True

@@ -13,7 +13,7 @@ from pydantic import SecretStr
 import rlj_om
 from rlj_om import ConflictError, Field, QueryError, SchemaError, SnapshotError, bulk, transaction
 from rlj_om.api.connection import catalog_of
-from rlj_om.changes import consumers
+from rlj_om.changes import lease
 from rlj_om.wire.drivers import run
 from tests.support.changing_shop import declare, next_within
 
@@ -284,8 +284,8 @@ def test_a_standby_takes_over_and_the_old_consumer_is_fenced_off(each_backend, m
     shop = declare(each_backend, feed=WEEK)
     Order, Receipt = shop.Order, receipts(shop)
     Order.add([Order(id=1), Order(id=2)])
-    monkeypatch.setattr(consumers, "LEASE_SECONDS", 0.2)
-    monkeypatch.setattr(consumers._Lease, "_try", lambda *_: None)  # as if the processes were frozen
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.2)
+    monkeypatch.setattr(lease.Lease, "_try", lambda *_: None)  # as if the processes were frozen
     with closing(rlj_om.consume(Order, "mailer")) as frozen, closing(rlj_om.consume(Order, "mailer")) as standby:
         late, change = next(frozen), next_within(standby)
         with transaction():

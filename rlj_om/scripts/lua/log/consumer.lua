@@ -2,7 +2,7 @@
 --
 -- Arguments: the table's home prefix; the consumer's name; the caller's token; the lease in milliseconds, or 0 to
 --   give it up; the position that the caller believes is stored; a new position, or '' to leave it; and
---   perhaps the id of an entry that the feed must still have for the position to move.
+--   the id of an entry that the feed must still have for the position to move, or '' for none.
 -- Result: {'ok', 1 if the caller has the lease or else 0, the stored position or ''}.
 -- Errors: outdated if the table has gone, wrongtype, refused.
 --
@@ -40,7 +40,7 @@ return run_script(function()
     return { 'ok', 0, position }
   end
   call('HSET', key, lease_field, token .. ' ' .. integer_text(clock + lease_ms))
-  local is_lost = entry_id and not call('XRANGE', prefix .. FEED, entry_id, entry_id)[1]
+  local is_lost = entry_id ~= '' and not call('XRANGE', prefix .. FEED, entry_id, entry_id)[1]
   if wanted ~= '' and position == believed and not is_lost then
     call('HSET', key, position_field, wanted)
     position = wanted
