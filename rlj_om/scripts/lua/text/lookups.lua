@@ -158,21 +158,30 @@ local function outlines_and_keys(set, numbers, first, last)
   return fields[1] and call('HMGET', set .. POSTINGS, unpack(fields)) or {}
 end
 
--- Puts a list into the page after a part's {index, pattern, numbers, label} label: how often each of those rows has
--- the pattern in its outline. A match in its key counts too, which is harmless in an upper bound.
-function run_step.text_phrase_counts(shard, part, page)
-  local pattern, find, counts, bytes = part.pattern, string.find, {}, 0
+-- Puts a part's label into the page, and then a list with an item for each row in its `numbers`. That is what
+-- `describe` gives for the row's outline and key, or 0 if the row is gone.
+local function describe_rows(shard, part, page, describe)
+  local items, bytes = {}, 0
   for i, row in ipairs(outlines_and_keys(shard.prefix .. part.index, part.numbers, 1, #part.numbers)) do
-    local count, at = 0, row and find(row, pattern)
+    items[i], bytes = row and describe(row) or 0, bytes + (row and #row or 0)
+  end
+  page.docs[#page.docs + 1] = part.label
+  page.docs[#page.docs + 1] = items
+  work_left = work_left - #items / 4 - bytes / 2000
+  return true
+end
+
+-- Lists how often each row of a part {index, pattern, numbers, label} has the pattern in its outline. A match in its
+-- key counts too, which is harmless in an upper bound.
+function run_step.text_phrase_counts(shard, part, page)
+  local pattern, find = part.pattern, string.find
+  return describe_rows(shard, part, page, function(row)
+    local count, at = 0, find(row, pattern)
     while at do
       count, at = count + 1, find(row, pattern, at + 1)
     end
-    counts[i], bytes = count, bytes + (row and #row or 0)
-  end
-  page.docs[#page.docs + 1] = part.label
-  page.docs[#page.docs + 1] = counts
-  work_left = work_left - #counts / 4 - bytes / 2000
-  return true
+    return count
+  end)
 end
 
 -- Returns the key in a text that `outlines_and_keys` has given.
@@ -180,17 +189,9 @@ local function key_after_outline(row)
   return row:sub(row:find('\0', 1, true) + 1)
 end
 
--- Puts a list into the page after a part's {index, numbers, label} label: the key of each of those rows, or 0 if
--- the row is gone.
+-- Lists the key of each row of a part {index, numbers, label}.
 function run_step.text_keys(shard, part, page)
-  local keys, bytes = {}, 0
-  for i, row in ipairs(outlines_and_keys(shard.prefix .. part.index, part.numbers, 1, #part.numbers)) do
-    keys[i], bytes = row and key_after_outline(row) or 0, bytes + (row and #row or 0)
-  end
-  page.docs[#page.docs + 1] = part.label
-  page.docs[#page.docs + 1] = keys
-  work_left = work_left - #keys / 4 - bytes / 2000
-  return true
+  return describe_rows(shard, part, page, key_after_outline)
 end
 
 -- Tells whether a row's outline has, for each phrase, one of the patterns in that phrase's list.
