@@ -53,6 +53,17 @@ class Dependencies(Snapshot):
             for deadline in filter(None, (doc.deadline, *doc.field_deadlines.values())):
                 self.deadline = min(self.deadline or deadline, deadline)
 
+    def changed_keys_for_summary(
+        self, shard: Shard, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None
+    ) -> list[str] | None:
+        """Note that a step wants counts or sums, which depend on the same rows as its lookup would."""
+        self.own_rows(fetch, params, join_keys)
+        return self.changed_keys(shard)
+
+    def watch_summary(self, shard: Shard, request: Any, reply: Any, fetch: ReadStep, params: Params) -> bool:
+        """Refuse counts and sums if some row will expire, since only reading the rows tells when the answer changes."""
+        return not self._clocks[shard.slot]
+
     def tests(self) -> dict[ReadStep, RowTest]:
         """Return, for each step that has run, the test of whether changed rows of its table could matter."""
         by_step: dict[ReadStep, list[RowTest]] = {}

@@ -13,6 +13,7 @@ the operators `above` the joins, lowest first. A path's `ranked_parts` picks jus
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlj_om.backends.store import Shard, Store
@@ -36,6 +37,7 @@ from rlj_om.expr.nodes import (
 )
 from rlj_om.plan import access, logical, ordering, rewritings, rules
 from rlj_om.plan.access import AccessPath
+from rlj_om.plan.costs import reading_steps
 from rlj_om.plan.counting import index_counter
 from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.physical import PlanBuilder, rewritten_join_graph, without_nulls
@@ -117,29 +119,32 @@ def _can_be_measured(spec: Spec, stores: Stores) -> bool:
 
 
 def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFallbackPlan | None:
-    """Return the plan with a fallback for an OR across tables or an exists(), if indexes start each listing."""
+    """Return the plan with a fallback for an OR across tables or an exists(), if its listings may be cheap."""
     unions = list(rewritings.with_listed_branches(spec, stores))
     forms = unions or [
         *rewritings.with_listed_ranges(spec, stores),
-        *rewritings.with_listed_totals(spec, lambda totals: _needs_no_rows(totals, stores)),
+        *rewritings.with_listed_totals(spec, partial(_needs_no_rows, stores)),
         *rewritings.with_listed_exclusions(spec),
     ]
-    for listed, subqueries, other_lookups in forms:
+    for listed, subqueries, other_lookups, is_worth_a_scan in forms:
         plans = [plan_query(each, stores, bare=True) for each in (*(q.spec for q in subqueries), *other_lookups)]
         listing = [plan.candidates for plan in plans if isinstance(plan, PagedPlan)]
-        if len(listing) < len(plans) or any(first.root.access.rank > access.RANGE for first, *_ in listing):
+        needs_a_scan = any(first.root.access.rank > access.RANGE for first, *_ in listing)
+        if len(listing) < len(plans) or (needs_a_scan and not is_worth_a_scan):
             continue
         # An exists() does well enough as it is, so its listing must be sure to be as short as it is measured to be.
-        if unions or all(step.is_to_one for step in listing[0][0].steps if isinstance(step, JoinStep)):
+        joins = [step for first, *_ in listing for step in first.steps if isinstance(step, JoinStep)]
+        if unions or all(join.is_to_one for join in joins):
             return ListingFallbackPlan(general.slots, general.candidates, listed, subqueries, listing)
     return None
 
 
-def _needs_no_rows(spec: Spec, stores: Stores) -> bool:
-    """Tell whether an index or a rollup gives the counts or sums of a query of one table."""
+def _needs_no_rows(stores: Stores, spec: Spec, source: Source) -> bool:
+    """Tell whether an index or a rollup gives all that a query wants of one of its tables."""
     plan = plan_query(spec, stores, bare=False)
-    has_summary = isinstance(plan, PagedPlan) and any(candidate.root.summary for candidate in plan.candidates)
-    return has_summary or isinstance(plan, IndexCountPlan)
+    candidates = plan.candidates if isinstance(plan, PagedPlan) else []
+    steps = [step for candidate in candidates for step in reading_steps([candidate.root, *candidate.steps])]
+    return isinstance(plan, IndexCountPlan) or any(step.summary and step.source is source for step in steps)
 
 
 def _with_segments(general: PagedPlan, spec: Spec, stores: Stores) -> SegmentsFallbackPlan | None:

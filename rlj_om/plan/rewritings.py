@@ -8,7 +8,7 @@ row that has no match with NULLs. A `ValueSet` is a subquery that lists the valu
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 from rlj_om.backends.store import Store
@@ -79,6 +79,7 @@ class ListedForm(NamedTuple):
     spec: Spec
     subqueries: list[ValueSet]
     other_lookups: list[Spec]  # the rows that it reads besides those to which the subqueries lead
+    is_worth_a_scan: bool = False  # the subqueries need no index, since the form may spare far more rows
 
 
 def with_listed_branches(spec: Spec, stores: Stores) -> Iterator[ListedForm]:
@@ -197,22 +198,23 @@ def with_listed_ranges(spec: Spec, stores: Stores) -> Iterator[ListedForm]:
                 yield ListedForm(spec._replace(where=changed), [test.values], other_lookups=[])
 
 
-def with_listed_totals(spec: Spec, needs_no_rows: Callable[[Spec], bool]) -> Iterator[ListedForm]:
-    """Yield one table's counts or sums with `x in (select y)` for an `exists(y == x)`, if its indexes then give them.
+def with_listed_totals(spec: Spec, needs_no_rows: Callable[[Spec, Source], bool]) -> Iterator[ListedForm]:
+    """Yield counts or sums with `x in (select y)` for each `exists(y == x)` of a table, if its indexes then give them.
 
-    `needs_no_rows` tells whether the indexes alone answer a query.
+    `needs_no_rows` tells whether a query can be answered without reading that table's rows.
     """
     counts_every_row = spec.wants_only_count and not spec.has_limit_or_offset
-    if spec.joins or not (spec.grouped or counts_every_row):
+    if not (spec.grouped or counts_every_row):
         return
     where = conjuncts(spec.where)
-    for node in where:
-        others = [condition for condition in where if condition is not node]
-        for test in _exists_as_listing(spec.root, node):
-            # The query as it will be once the subquery has run. It is only planned, so any parameter will do.
-            with_values = spec._replace(where=(*others, In(test.term, Param(0))))
-            if not has_subquery(with_values) and needs_no_rows(with_values):
-                yield ListedForm(spec._replace(where=(*others, test)), [test.values], other_lookups=[])
+    for target in _inner_sources(spec):
+        listings = {node: test for node in where for test in islice(_exists_as_listing(target, node), 1)}
+        others, tests = [node for node in where if node not in listings], listings.values()
+        # The query as it will be once the subqueries have run. It is only planned, so any parameters will do.
+        with_values = spec._replace(where=(*others, *(In(test.term, Param(n)) for n, test in enumerate(tests))))
+        if listings and needs_no_rows(with_values, target):
+            subqueries = list(dict.fromkeys(test.values for test in tests))
+            yield ListedForm(spec._replace(where=(*others, *tests)), subqueries, other_lookups=[], is_worth_a_scan=True)
 
 
 def with_listed_exclusions(spec: Spec) -> Iterator[ListedForm]:

@@ -169,7 +169,7 @@ class Snapshot:
     @property
     def may_summarize(self) -> bool:
         """Whether counts and sums may come from the indexes, in place of rows that `watch` would see."""
-        return not self.is_in_transaction
+        return True
 
     def watch_summary(self, shard: Shard, request: Any, reply: Any, fetch: Any, params: Any) -> bool:
         """Return True. A transaction's snapshot overrides this to note a summary, or to refuse it."""

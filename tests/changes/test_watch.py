@@ -7,7 +7,7 @@ from contextlib import aclosing, closing, suppress
 import pytest
 
 import rlj_om
-from rlj_om import Field, QueryError, SchemaError, Statement, changed_fields, func
+from rlj_om import Field, QueryError, Rollup, SchemaError, Statement, changed_fields, func
 from rlj_om.changes import live_queries
 from rlj_om.follower import following
 from tests.support import servers
@@ -72,6 +72,38 @@ def test_writes_that_cannot_matter_run_no_query(each_backend):
             bob.update(name=name)
             next_within(clients)
         assert query.first_current_run() == 1
+
+
+def test_totals_come_from_the_indexes_and_follow_writes(each_backend):
+    shop = declare(each_backend, indexes=[("clientid", "total")], rollups=[Rollup(by="clientid", sum="total")])
+    Client, Order = shop.Client, shop.Order
+    Client.add(Client(id=key) for key in range(4))
+    Order.add(Order(id=key, clientid=key % 2, total=key % 5) for key in range(200))
+    of_client = Client.find(Client.id == 2)
+    queries = [
+        Order.find(Order.clientid == 2).select(func.sum(Order.total)),
+        Order.find(Order.total > 2).select(func.count()),
+        Order.find().group_by(Order.total).select(Order.total, func.count()).sort_by("total"),
+        Order.find().group_by(Order.clientid).select(func.max(Order.total), func.count()).sort_by("clientid"),
+        of_client.left_join(Order).select(func.sum(Order.total)),
+        of_client.join(Order, on=(Order.clientid == Client.id) & (Order.total > Client.id)).select(func.count()),
+    ]
+    watched = [query.watch() for query in queries]
+    with rlj_om.trace() as calls:
+        assert [next(answers) for answers in watched] == [query.all() for query in queries]
+    assert sum(call.rows_read for call in calls) < 30
+    for write in (
+        lambda: Order.create(id=900, clientid=2, total=7),
+        lambda: Order.get(900).update(clientid=3, total=1),
+        lambda: Order.get(0).update(clientid=2, total=3),
+    ):
+        write()
+        assert [next_within(answers) for answers in watched] == [query.all() for query in queries]
+    Order.get(0).expire(0.05)
+    expected = [[(None,)], [(80,)], [(0, 39), (1, 41), (2, 40), (3, 40), (4, 40)]]
+    assert [next_within(answers) for answers in watched[:3]] == expected
+    for answers in watched:
+        answers.close()
 
 
 def test_equal_queries_share_runs_but_not_models(each_backend):

@@ -121,6 +121,24 @@ def test_totals_under_exists_come_from_the_indexes(each_backend):
         assert max(call.rows_read for call in calls) <= 300
         with rlj_om.transaction():
             assert [total.all(), by_fund.all(), given.count()] == expected
+
+    of_cause = exists(Appeal, Appeal.fund == Gift.fund, Appeal.cause == 7)
+    of_late_fund = exists(Appeal, Appeal.fund == Gift.fund, Appeal.fund > 0)  # which no index serves
+    rows = "from gift {} where gift.fund in (select fund from appeal where cause = 7)"
+    both = f"{rows.format('')} and fund in (select fund from appeal where fund > 0)"
+    joined = Gift.find(of_cause).join(Appeal, on=Appeal.fund == Gift.fund).group_by(Appeal.cause)
+    for query, sql in [
+        (Gift.find(of_cause, of_late_fund).select(func.sum(Gift.amount)), f"select sum(amount) {both}"),
+        (Gift.find(of_cause, of_late_fund).select(func.count()), f"select count(*) {both}"),
+        (
+            joined.select(Appeal.cause, func.sum(Gift.amount)),
+            f"select cause, sum(amount) {rows.format('join appeal using (fund)')} group by 1",
+        ),
+    ]:
+        for setting in (nullcontext, rlj_om.transaction):
+            with setting(), rlj_om.trace() as calls:
+                assert query.all() == oracle.execute(sql).fetchall(), sql
+            assert calls[0].rows_read <= 300, sql
     oracle.close()
 
 
