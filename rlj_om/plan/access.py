@@ -26,7 +26,6 @@ from rlj_om.expr.nodes import Compare, Constant, Or, Param, Predicate, ScalarCal
 from rlj_om.plan.combining import CombinedIndexes, combined_indexes
 from rlj_om.plan.matching import (
     IndexMatch,
-    composite_key_matches,
     exclusion_matches,
     index_label,
     index_matches,
@@ -206,22 +205,15 @@ def _circle_path(store: Store, node: Predicate, column: Column, centre: Term, ra
 
 
 def _compound_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[AccessPath]:
-    """Yield the paths that go through the leading fields of an index on several fields."""
+    """Yield the paths that go through the leading fields of an index on several fields, or of a composite key."""
     has_compound_index = any(len(index.paths) > 1 for index in store.indexes("order", "compound"))
-    if not has_compound_index:
+    if not (has_compound_index or store.key_path.composite):
         return
     for source in sources_in(conditions):
         for match in index_matches(store, source, conditions):
             if match.serves and len(match.index.fields) > 1:
-                yield _path_from_match(match, FEW if match.unique else EQUAL if match.equality_count else RANGE)
-
-
-def _key_field_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[AccessPath]:
-    """Yield the path through the leading fields of a composite primary key, if the conditions test the first."""
-    for source in sources_in(conditions):
-        for match in composite_key_matches(store, source, conditions)[:1]:
-            if match.serves:
-                yield _path_from_match(match, EQUAL if match.equality_count else RANGE, "the leading fields of ")
+                rank = FEW if match.unique else EQUAL if match.equality_count else RANGE
+                yield _path_from_match(match, rank, "the leading fields of " if match.is_by_key_fields else "")
 
 
 def _interval_path(store: Store, conditions: Sequence[Predicate], index: Index) -> AccessPath | None:
@@ -311,7 +303,6 @@ def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPa
     found += [_span_path(store, test, EQUAL, "the NULLs in ") for test in tests("null") if not test.column.many]
     found += [_union_path(store, node) for node in conditions if isinstance(node, Or)]
     singles = _without_needless([access for access in (*found, *_compound_paths(store, conditions)) if access])
-    singles = singles or list(_key_field_paths(store, conditions))
     ways = [way for source in sources_in(conditions) for way in combined_indexes(store, source, conditions)]
     combined = [access for way in ways if (access := _combined_path(way, singles))]
     # Of paths that serve the same conditions, one index beats a combination, and that beats reading branches in turn.

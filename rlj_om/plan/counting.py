@@ -17,7 +17,7 @@ from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import columns_in
 from rlj_om.plan.combining import combined_indexes
 from rlj_om.plan.logical import Scan
-from rlj_om.plan.matching import countable_matches, exclusion_matches, index_label
+from rlj_om.plan.matching import exclusion_matches, index_label, index_matches
 from rlj_om.plan.restrictions import allowed_values
 from rlj_om.schema.tables.table import Column
 
@@ -40,7 +40,7 @@ def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexC
     if not (scan.conditions or key):
         return IndexCounter("the table's size", lambda _params, _keys: {})
     exclusions = () if key else exclusion_matches(store, scan.conditions)
-    for match in (*countable_matches(store, scan.source, scan.conditions, key), *exclusions):
+    for match in (*index_matches(store, scan.source, scan.conditions, key), *exclusions):
         if match.serves_all_conditions:
             return IndexCounter(f"counts in {index_label(store, match.index.index)}", match.counted)
     ways = [] if key else combined_indexes(store, scan.source, scan.conditions)

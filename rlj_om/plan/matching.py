@@ -153,6 +153,22 @@ class IndexMatch:
         paths = [column.path for column in self.columns[: self.equality_count]]
         return is_unique(self.index.store, *paths) and not restrictions(self.serves, "null")
 
+    @property
+    def is_by_key_fields(self) -> bool:
+        """Whether it reads a composite primary key's sorted set, field by field."""
+        return len(self.index.fields) > len(self.index.index.paths)
+
+    def with_key_spelt_out(self, keys: Sequence[SortKey]) -> Sequence[SortKey]:
+        """Return the same order, with a composite primary key's fields in its place if those are the index's."""
+        if not self.is_by_key_fields:
+            return keys
+        whole = self.columns[0].source.key
+        return [
+            SortKey(term, key.descending)
+            for key in keys
+            for term in (self.columns if key.term is whole else [key.term])
+        ]
+
     def most_spans(self, params: Params) -> int:
         """Return how many combinations its lists of values have."""
         return math.prod(len(params[test.number]) for test in self._lists.values())
@@ -267,37 +283,10 @@ def _usable_columns(
     return columns
 
 
-def index_matches(
-    store: Store, source: Source, conditions: Sequence[Predicate], key: Column | None = None
-) -> Iterator[IndexMatch]:
-    """Yield a match for each index that has every row, the shortest first.
+def _composite_key_by_fields(store: Store, source: Source) -> list[tuple[SortedIndex, list[Column]]]:
+    """Return a composite primary key's sorted set as a compound index, which is spelt alike, with its columns.
 
-    With `key`, yield only those that can look up a join's key in that column.
-    """
-    known = {column.path: column.names for column in source.table.columns if not column.reshaped}
-    for index in sorted(sorted_indexes(store), key=lambda index: len(index.fields)):
-        columns = _usable_columns(index, source, known, conditions)
-        if columns and ((found := IndexMatch(index, columns, conditions, key)).keyed or key is None):
-            yield found
-
-
-def countable_matches(
-    store: Store, source: Source, conditions: Sequence[Predicate], key: Column | None = None
-) -> Iterator[IndexMatch]:
-    """Yield what `index_matches` does, and then the match of a composite primary key, read as a compound index."""
-    yield from index_matches(store, source, conditions, key)
-    for match in composite_key_matches(store, source, conditions, key)[:1]:
-        if match.keyed or key is None:
-            yield match
-
-
-def composite_key_matches(
-    store: Store, source: Source, conditions: Sequence[Predicate], join_key: Column | None = None
-) -> list[IndexMatch]:
-    """Return the matches of a composite primary key's sorted set with the conditions on the key's leading fields.
-
-    That set is spelt as a compound index on those fields is. The first match reads it as one, and so has the order of
-    the fields. The second, if the rows are in one span, has the order of the whole key, by which pages are sorted.
+    The list is empty if the table has no such set.
     """
     key, index = source.key, store.index("order", store.key_path)
     if not (isinstance(key, CompositeKey) and index and key.path == store.key_path):
@@ -306,12 +295,35 @@ def composite_key_matches(
     if not (are_fields_spelt_alike and store.reads_as_indexed(source.table)):
         return []
     as_compound = Index("compound", tuple(part.path for part in key.parts), "+" * len(key.parts))
-    by_fields = IndexMatch(SortedIndex(store, index, as_compound), list(key.parts), conditions, join_key)
-    if by_fields.keyed or by_fields.has_several_spans or not by_fields.serves:
-        return [by_fields]
-    by_key = IndexMatch(SortedIndex(store, index), [key], conditions, None)
-    by_key.narrow_to(by_fields)
-    return [by_fields, by_key]
+    return [(SortedIndex(store, index, as_compound), list(key.parts))]
+
+
+def index_matches(
+    store: Store, source: Source, conditions: Sequence[Predicate], key: Column | None = None
+) -> Iterator[IndexMatch]:
+    """Yield a match for each index that has every row, the shortest first, and last a composite primary key's fields.
+
+    With `key`, yield only those that can look up a join's key in that column.
+    """
+    known = {column.path: column.names for column in source.table.columns if not column.reshaped}
+    shortest_first = sorted(sorted_indexes(store), key=lambda index: len(index.fields))
+    declared = [(index, _usable_columns(index, source, known, conditions)) for index in shortest_first]
+    for index, columns in (*declared, *_composite_key_by_fields(store, source)):
+        if columns and ((found := IndexMatch(index, columns, conditions, key)).keyed or key is None):
+            yield found
+
+
+def whole_key_matches(store: Store, source: Source, conditions: Sequence[Predicate]) -> Iterator[IndexMatch]:
+    """Yield the match that has the order of a whole composite primary key, by which pages are sorted.
+
+    There is one only if conditions on the key's leading fields leave the rows in one span.
+    """
+    for index, columns in _composite_key_by_fields(store, source):
+        by_fields = IndexMatch(index, columns, conditions, None)
+        if by_fields.serves and not by_fields.has_several_spans:
+            by_key = IndexMatch(SortedIndex(store, index.index), [source.key], conditions, None)
+            by_key.narrow_to(by_fields)
+            yield by_key
 
 
 def single_column_match(store: Store, column: Column, conditions: Sequence[Predicate]) -> IndexMatch | None:

@@ -44,7 +44,7 @@ from rlj_om.expr.nodes import (
 from rlj_om.plan import keyset
 from rlj_om.plan.access import FIRST_RADIUS, ORDERED, RANGE, AccessPath, circle_tests, describe_index
 from rlj_om.plan.logical import JoinGraph, LogicalDistinct, LogicalGroup, LogicalSort, Scan
-from rlj_om.plan.matching import IndexMatch, composite_key_matches, index_matches, is_unique, single_column_match
+from rlj_om.plan.matching import IndexMatch, index_matches, is_unique, single_column_match, whole_key_matches
 from rlj_om.plan.output import compile_row_key, compile_sort
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.seeks import WantedMatches
@@ -78,7 +78,7 @@ def _best_for_order(found: list[OrderedMatch]) -> OrderedMatch | None:
 def _matches(store: Store, scan: Scan) -> list[IndexMatch]:
     """Return a match for each sorted set from which the scan's rows could be read in an order."""
     source, conditions = scan.source, scan.conditions
-    return [*index_matches(store, source, conditions), *composite_key_matches(store, source, conditions)]
+    return [*index_matches(store, source, conditions), *whole_key_matches(store, source, conditions)]
 
 
 def _exact_match(store: Store, scan: Scan, keys: Sequence[SortKey]) -> OrderedMatch | None:

@@ -158,7 +158,8 @@ def best_seek(
     wishes_met: dict[IndexMatch, WantedMatches | None] = {}
     has_equality = any(link.op == "==" for link in compared)
     for match in index_matches(store, scan.source, (*usable, *scan.conditions)):
-        first = next((wish for wish in wishes if _useful_order(match, usable.values(), wish)), None)
+        in_its_terms = (wish._replace(keys=match.with_key_spelt_out(wish.keys)) for wish in wishes)
+        first = next((wish for wish in in_its_terms if _useful_order(match, usable.values(), wish)), None)
         if equalities(match) if has_equality else served(match) or (first and not on):
             wishes_met[match] = first
     if not wishes_met:

@@ -11,7 +11,7 @@ from decimal import Decimal
 import pytest
 
 import rlj_om
-from rlj_om import Field, func
+from rlj_om import Field, Rel, func, relation
 
 TEXTS = ["", "a", "a\0", "a\1", "a\1\3", "a\1\4b", "a,b", "b", "é"]
 VALUES = {
@@ -126,3 +126,54 @@ def test_pages_and_counts_of_one_parent_read_few_rows(db, has_foreign_key):
         tickets.where(Ticket.seat < 2).delete()
         Ticket.create(eventid=2, seat=400)
         assert tickets.count() == dict(by_event.all())[2] == 399
+
+
+def test_first_rows_of_each_parent_read_only_themselves(db):
+    Base = db.base()
+
+    class Meter(Base):
+        id: int = Field(primary_key=True)
+        billed: int
+        readings: Rel[list["Reading"]] = relation()
+
+    class Reading(Base):
+        meterid: int = Field(foreign_key=Meter.id)
+        hour: int
+
+        class Meta:
+            composite_key = ("meterid", "hour")
+
+    hours = {0: range(-5, 100), 1: range(0, 200, 2), 2: range(0), 3: range(7, 198)}
+    Meter.add([Meter(id=meterid, billed=195) for meterid in hours])
+    Reading.add([Reading(meterid=meterid, hour=hour) for meterid in hours for hour in hours[meterid]])
+    meters, own = Meter.find().sort_by("id"), Reading.find(Reading.meterid == Meter.id)
+
+    def included(readings):
+        return [[reading.hour for reading in meter.readings] for meter in meters.include(readings)]
+
+    def for_each_meter(subquery):
+        return [value for (value,) in meters.select(subquery.scalar())]
+
+    def check():
+        latest = [max(each, default=None) for each in hours.values()]
+        assert included(Meter.readings.limit(2)) == [list(each[:2]) for each in hours.values()]
+        assert included(Meter.readings.sort_by("-hour").limit(2)) == [list(each[:-3:-1]) for each in hours.values()]
+        assert for_each_meter(own.sort_by("-hour").select(Reading.hour)) == latest
+        assert for_each_meter(own.select(func.max(Reading.hour))) == latest
+        grouped = meters.left_join(Reading).group_by(Meter.id).select(func.max(Reading.hour))
+        assert [hour for (hour,) in grouped] == latest
+        unbilled = [sum(hour > 195 for hour in each) for each in hours.values()]
+        assert for_each_meter(own.where(Reading.hour > Meter.billed).select(func.count())) == unbilled
+        assert len(Reading.find(Reading.meterid == 1, Reading.hour > 195).all()) == unbilled[1]
+        newest = Reading.find().join(Meter).where(Meter.id > 0).sort_by("-hour").limit(4)
+        in_order = sorted((-hour, meterid) for meterid in (1, 2, 3) for hour in hours[meterid])
+        assert [(-reading.hour, reading.meterid) for reading, _ in newest] == in_order[:4]
+
+    with rlj_om.trace() as calls:
+        check()
+    assert max(call.rows_read for call in calls) <= 20
+    with rlj_om.transaction():
+        Reading.find(Reading.meterid == 1, Reading.hour == 198).delete()
+        Reading.create(meterid=2, hour=196)
+        hours |= {1: range(0, 198, 2), 2: [196]}
+        check()

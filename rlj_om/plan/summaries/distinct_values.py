@@ -15,7 +15,7 @@ from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Params
 from rlj_om.plan.logical import Scan
-from rlj_om.plan.matching import countable_matches, index_label
+from rlj_om.plan.matching import index_label, index_matches
 from rlj_om.plan.summaries.base import (
     SampledSummary,
     SummaryRequest,
@@ -31,7 +31,7 @@ class DistinctValuesSummary(SampledSummary):
         self.usable = False
         if usage.summed or not usage.columns:
             return
-        for match in countable_matches(store, scan.source, scan.conditions):
+        for match in index_matches(store, scan.source, scan.conditions):
             needed = usage.columns | filtered_columns(
                 Scan(scan.source, tuple(set(scan.conditions) - set(match.serves)))
             )

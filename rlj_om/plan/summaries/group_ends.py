@@ -19,7 +19,7 @@ from rlj_om.expr import aggregates
 from rlj_om.expr.compile import CodeBuilder, Params
 from rlj_om.expr.nodes import Aggregate
 from rlj_om.plan.logical import Scan
-from rlj_om.plan.matching import IndexMatch, composite_key_matches, index_label, index_matches
+from rlj_om.plan.matching import IndexMatch, index_label, index_matches
 from rlj_om.plan.summaries.base import ROW_COUNT, Parse, Summary, SummaryRequest, Weights, row_type
 from rlj_om.plan.table_usage import TableUsage, filtered_columns
 from rlj_om.schema.tables.table import Column
@@ -58,10 +58,7 @@ class _End:
 def _find_end(store: Store, scan: Scan, usage: TableUsage, key: Column | None, item: Aggregate) -> _End | None:
     """Find an index in which an aggregate's column follows all those by which the rows are grouped or filtered."""
     column, found = usage.extremes[item], []
-    matches = list(index_matches(store, scan.source, scan.conditions, key))
-    if not key:
-        matches += composite_key_matches(store, scan.source, scan.conditions)[:1]
-    for match in matches:
+    for match in index_matches(store, scan.source, scan.conditions, key):
         if column not in match.columns[match.equality_count :]:
             continue
         position = match.columns.index(column)
