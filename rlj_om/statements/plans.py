@@ -17,7 +17,7 @@ from rlj_om.statements import inference, queries, types
 from rlj_om.statements.binding.binder import Binder
 from rlj_om.statements.binding.constants import StatementConstants
 from rlj_om.statements.limits import StatementBudget, StatementLimits
-from rlj_om.statements.pushdown import batches, first_rows, loading, paging, split, windows
+from rlj_om.statements.pushdown import batches, first_rows, loading, paging, selects, split, windows
 from rlj_om.statements.pushdown.computed import ComputedFilter
 from rlj_om.statements.pushdown.filters import Pushdown, push_down
 from rlj_om.statements.pushdown.outer_joins import make_left_joins_inner
@@ -304,7 +304,7 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
         # The planner's sums do not tell whether SQLite's would be integers or floats.
         may_push_selects = use_planner and not inference.writes_calculated_decimal(select)
         wanted = paging.wanted_rows(select) if use_planner else {}
-        pushdown = push_down(select, split.push_down_selects(select, wanted) if may_push_selects else [])
+        pushdown = push_down(select, selects.push_down_selects(select, wanted) if may_push_selects else [])
         if use_planner:
             first_rows.keep_to_first_rows(select, pushdown, wanted)
         trial = first_rows.first_trial(select, pushdown) if use_planner else None

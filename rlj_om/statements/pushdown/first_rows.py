@@ -279,7 +279,7 @@ def _any_start(select: Select, pushdown: Pushdown) -> _Start:
     """Return the start for a statement with no order. SQLite must take its rows as they are read, or pages overlap."""
     [core, *others], source = select.cores, select.cores[0].sources[0]
     require(not (others or core.grouped or paging.has_window(core.results)))
-    require(len(core.sources) == 1 and source.table and source.table.rowid)
+    require(len(core.sources) == 1 and any(column.is_rowid for column in source.columns))
     return pushdown.reads[source], [], []
 
 

@@ -1,12 +1,14 @@
-"""Makes an inner join of each LEFT JOIN whose padded rows a WHERE drops anyway, so that either side can be read first.
+"""Finds the LEFT JOINs whose padded rows a WHERE drops, and those of which it keeps no others.
 
 A padded row has NULLs in the place of a source for which the join found no match.
 """
 
+from rlj_om.statements import types
+from rlj_om.statements.inference import is_constant
 from rlj_om.statements.pushdown.origins import has_simple_joins
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, SelectCore
-from rlj_om.statements.syntax.tree import walk
+from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, SelectCore, SourceColumn
+from rlj_om.statements.syntax.tree import column_of, conjuncts, walk
 
 # The operations whose result is NULL if any operand is.
 _KEEPING_NULL = (
@@ -20,11 +22,37 @@ _KEEPING_NULL = (
 
 
 def make_left_joins_inner(select: Select) -> None:
-    """Change those joins in place, in the statement and its subqueries."""
+    """Make an inner join, in place, of each whose padded rows are dropped, so that either side can be read first."""
     for core in (item for item in walk(select) if isinstance(item, SelectCore) and has_simple_joins(item)):
         for source in core.sources:
             if source.join == "LEFT" and core.where and _drops_padded_rows(core.where, source):
                 source.join = "INNER"
+
+
+def keeps_only_padded_rows(core: SelectCore, source: FromSource) -> bool:
+    """Say whether a source is left-joined, and WHERE wants NULL in a column that none of its matches has NULL in."""
+    if source.join != "LEFT" or not has_simple_joins(core):
+        return False
+    for node in conjuncts(core.where):
+        match node:
+            case nodes.IsOperation(_, nodes.ColumnReference(column), other) if other.type is types.NULL:
+                if column.source is source and is_constant(other) and is_never_null_under(column, source.on):
+                    return True
+    return False
+
+
+def is_never_null_under(column: SourceColumn, condition: Expression | None) -> bool:
+    """Say whether a field has a value in each of its table's rows that meets a condition."""
+    if not column.table_column or column.type.kind in ("float", "any"):  # SQLite takes NaN as NULL
+        return False
+    for node in conjuncts(condition):
+        match node:
+            case nodes.ComparisonOperation() if column in map(column_of, node.operands):
+                return True
+            case nodes.LogicalNot(nodes.IsOperation(_, subject, other)) if column_of(subject) is column:
+                if other.type is types.NULL and is_constant(other):
+                    return True
+    return not column.table_column.nullable
 
 
 def _drops_padded_rows(condition: Expression, source: FromSource) -> bool:

@@ -20,7 +20,6 @@ from rlj_om.statements.syntax.nodes import (
     Expression,
     FromSource,
     OrderingTerm,
-    ResultColumn,
     Select,
     SelectCore,
     SourceColumn,
@@ -86,7 +85,7 @@ def as_single_query(select: Select) -> Any:
     """Return one query that answers the whole statement once it is `paged`, or None if there is none."""
     [core, *others], translator = select.cores, QueryTranslator()
     with suppress(QueryError):
-        require(not (others or _is_faster_in_sqlite(core, bool(select.limit), select.order)))
+        require(not (others or is_faster_in_sqlite(core, bool(select.limit), select.order)))
         require(not (select.limit and _is_page_under_having(core, select.order)))
         query = _grouped(translator.rows(core, select.order), core, translator)
         translate_result = translator.key if core.distinct else translator.term if core.grouped else translator.result
@@ -112,29 +111,6 @@ def paged(query: Any, select: Select, substituted: Callable[[Expression], Expres
     return query.offset(skipped) if skipped else query
 
 
-def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> list[RedisRead]:
-    """Replace each SELECT that the planner can group, limit or run subqueries for by one that reads its results.
-
-    The tree is changed in place. Return the reads that give those results.
-    """
-    if any(isinstance(item, nodes.CommonTable) and outer_sources(item) for item in walk(select)):
-        return []  # such a table names the columns of a SELECT that does not hold it, and would lose them
-    reads = []
-    for item in walk(select):  # the walk goes on into what is left of each changed SELECT
-        if not isinstance(item, Select):
-            continue
-        for core in item.cores:
-            order = [] if item.operators else item.order  # that of a compound belongs to none of its cores
-            with suppress(QueryError):
-                reads.append(_push_down_core(core, order, wanted.get(core)))
-            with suppress(QueryError):
-                require(core.grouped or core not in wanted)  # a page of values is better read in order
-                reads.append(_distinct_values(core, order))
-            with suppress(QueryError):
-                reads.append(_with_subqueries(core))
-    return reads
-
-
 def is_lookup(node: Expression) -> bool:
     """Say whether a condition asks for particular values, by `=` or IN."""
     if isinstance(node, nodes.ComparisonOperation):
@@ -152,7 +128,7 @@ def unrelated_sources(core: SelectCore) -> list[FromSource]:
     return [source for source in core.sources if source not in related] if len(core.sources) > 1 else []
 
 
-def _is_faster_in_sqlite(core: SelectCore, has_limit: bool, order: list[OrderingTerm]) -> bool:
+def is_faster_in_sqlite(core: SelectCore, has_limit: bool, order: list[OrderingTerm]) -> bool:
     """Say whether a join should be left to SQLite.
 
     That is so for any few rows of a cross join, which the planner would sort by all its keys, and for a join on either
@@ -208,13 +184,13 @@ def _grouped(query: Any, core: SelectCore, translator: QueryTranslator) -> Any:
     return query.group_by(*map(translator.key, core.group)) if core.group else query
 
 
-def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedRows | None) -> RedisRead:
+def push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedRows | None) -> RedisRead:
     """Return a read that does a core's joins, filters and grouping or limit, and make the core select from it.
 
     The core is changed only once the query is known to be valid.
     """
     require(not outer_sources([core, order]))
-    require(not _is_faster_in_sqlite(core, bool(wanted), wanted.order if wanted else order))
+    require(not is_faster_in_sqlite(core, bool(wanted), wanted.order if wanted else order))
     translator = QueryTranslator()
     query = _grouped(translator.rows(core, wanted.order if wanted else ()), core, translator)
     is_page_of_groups = bool(wanted and _is_page_under_having(core, wanted.order))
@@ -244,7 +220,7 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
         read.most_rows = wanted.most
     # A query has to select something, even where SQLite needs only the number of its rows.
     selected = inputs or core.aggregates[:1] or [core.sources[0].columns[0].node()]
-    columns = _select_values(read, selected, translator)
+    columns = select_values(read, selected, translator)
     if not limited:  # a filter on a group's key drops whole groups, which is safe unless a limit counts them
         group_keys = [node.column for node in core.group if isinstance(node, nodes.ColumnReference)]
         read.narrowable_columns = {
@@ -255,9 +231,9 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
     read.query, read.subquery_columns = read.query.select(*read.fields.values()), list(read.fields)
     queries.check(read.query)
 
-    _refer_to_columns(inputs, columns)
+    refer_to_columns(inputs, columns)
     source.columns = list(columns.values())
-    core.sources, core.where = [source], _all_of(having_for_sqlite)
+    core.sources, core.where = [source], all_of(having_for_sqlite)
     core.group, core.having, core.aggregates = [], None, []
     return read
 
@@ -285,7 +261,7 @@ def _parent_models(sources: Sequence[FromSource]) -> set[Any]:
     return {column.table_column.parent for source in sources for column in source.columns if column.table_column}
 
 
-def _select_values(read: RedisRead, values: list[Expression], translator: QueryTranslator) -> dict[Any, SourceColumn]:
+def select_values(read: RedisRead, values: list[Expression], translator: QueryTranslator) -> dict[Any, SourceColumn]:
     """Make a read select each distinct value. Return the new columns, by the `_identity` of their values."""
     columns: dict[Any, SourceColumn] = {}
     for node in values:
@@ -297,7 +273,7 @@ def _select_values(read: RedisRead, values: list[Expression], translator: QueryT
     return columns
 
 
-def _refer_to_columns(values: list[Any], columns: dict[Any, SourceColumn]) -> None:
+def refer_to_columns(values: list[Any], columns: dict[Any, SourceColumn]) -> None:
     """Change column references and aggregates, in place, to read the columns that now hold their values."""
     for node, column in [(node, columns[_identity(node)]) for node in values]:
         if isinstance(node, nodes.ColumnReference):
@@ -306,7 +282,7 @@ def _refer_to_columns(values: list[Any], columns: dict[Any, SourceColumn]) -> No
             node.name, node.arguments, node.filter = "coalesce", [column.node(), constant(None)], None
 
 
-def _distinct_values(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
+def distinct_values(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     """Return a read of each value of an index, for a core that uses only that column, and ignores its repeats."""
     require(len(core.sources) == 1 and (core.grouped or core.distinct) and not outer_sources([core, order]))
     calls = [call for call in core.aggregates if isinstance(call, nodes.FunctionCall)]
@@ -325,72 +301,7 @@ def _distinct_values(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     return read
 
 
-def _with_subqueries(core: SelectCore) -> RedisRead:
-    """Return a read of a core's only table that runs its correlated subqueries, and take those out of the core.
-
-    The planner needs only a count or one match for each row, where SQLite would need the subquery's whole table. An
-    EXISTS that WHERE requires becomes a condition of the read, and any other subquery one more column.
-    """
-    require(
-        len(core.sources) == 1 and core.sources[0].table and not _is_faster_in_sqlite(core, has_limit=False, order=[])
-    )
-    [source], translator = core.sources, QueryTranslator()
-    query = translator.rows(SelectCore(sources=[source]))
-    pushed: list[Expression] = []
-    for node in conjuncts(core.where):
-        test = node.operand if isinstance(node, nodes.LogicalNot) else node
-        if isinstance(test, nodes.ExistsSubquery) and outer_sources(node) == {source}:
-            with suppress(QueryError):
-                query = query.where(translator.condition(node))
-                pushed.append(node)
-    remaining = [node for node in conjuncts(core.where) if node not in pushed]
-    # If SQLite may drop most of the rows first, the keys of the others are the better way to the subqueries' rows.
-    plain_tests = [node for node in remaining if not has_subquery(node)]
-    is_filtered_exactly = all(map(translator.can_test, plain_tests))
-    results = _subquery_results([core.results, remaining], source, translator) if is_filtered_exactly else {}
-    require(pushed or results)
-    query = query.select(*results.values()) if results else query
-    queries.check(query)
-    read = RedisRead(source, query, models_in([source, pushed, list(results)]), {}, filtered=bool(pushed))
-    read.subquery_columns = [_as_column(subquery, source) for subquery in results]
-    core.where = _all_of(remaining)
-    source.table = None  # its rows are no longer all those that another appearance of the table may need
-    return read
-
-
-def _subquery_results(
-    tree: Any, source: FromSource, translator: QueryTranslator
-) -> dict[nodes.SubqueryExpression, Any]:
-    """Translate those of a tree's outermost subqueries that depend on one row of the source, and on nothing else."""
-    subqueries = {item for item in walk(tree) if isinstance(item, nodes.SubqueryExpression)}
-    results = {}
-    for item in walk(tree, subqueries):
-        is_one_value = isinstance(item, nodes.ExistsSubquery | nodes.ScalarSubquery)
-        if is_one_value and outer_sources(item) == {source} and not item.type.collation:
-            with suppress(QueryError):
-                is_test = isinstance(item, nodes.ExistsSubquery)
-                results[item] = translator.condition(item) if is_test else translator.result(item)
-    return results
-
-
-def _as_column(subquery: nodes.SubqueryExpression, source: FromSource) -> SourceColumn:
-    """Add a column for a subquery's result to the source, and change the subquery, in place, to read that."""
-    result = subquery.select.cores[0].results[0].node
-    column = SourceColumn(source, "", f"rlj subquery {len(source.columns)}", subquery.type)
-    source.columns.append(column)
-    value: Expression = column.node()
-    if isinstance(subquery, nodes.ExistsSubquery):
-        core = SelectCore([ResultColumn(column.node(), "")], where=value)
-    else:
-        column.is_field, column.has_affinity = is_field(result), has_affinity(result)
-        if not column.has_affinity:
-            value = nodes.FunctionCall("coalesce", [value, constant(None)], type=column.type)
-        core = SelectCore([ResultColumn(value, "")])
-    subquery.select = Select([core], types=[column.type])
-    return column
-
-
-def _all_of(conditions: list[Expression]) -> Expression | None:
+def all_of(conditions: list[Expression]) -> Expression | None:
     return nodes.Conjunction(conditions) if conditions else None
 
 

@@ -16,8 +16,9 @@ from rlj_om.api.expressions.sources import exists
 from rlj_om.api.expressions.terms import Condition, Expr, asc, desc
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries, types
-from rlj_om.statements.inference import is_aggregate, is_constant
+from rlj_om.statements.inference import constant, is_aggregate, is_constant
 from rlj_om.statements.pushdown.conditional_aggregates import as_case, filtered_argument
+from rlj_om.statements.pushdown.outer_joins import is_never_null_under
 from rlj_om.statements.pushdown.row_values import row_comparison
 from rlj_om.statements.queries import OPERATORS, SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
@@ -90,6 +91,10 @@ class QueryTranslator:
             query = (query.left_join if source.join == "LEFT" else query.join)(model, on=_all_of(on))
         return query.where(*on_conditions[0], *where)
 
+    def every_row(self, source: FromSource) -> Any:
+        """Return the query for all the rows of a source's table, whatever its ON is."""
+        return self._add_source(source).find()
+
     def _on_and_where(
         self, core: SelectCore, order: Sequence[OrderingTerm]
     ) -> tuple[list[list[Condition]], list[Condition]]:
@@ -108,19 +113,36 @@ class QueryTranslator:
             (on_conditions[last] if is_join_condition else where).extend(self._conditions(node))
         return on_conditions, where
 
-    def _exists(self, select: Select, subject: Expression | None = None) -> Condition:
-        """Return the condition that a subquery has a row or, with `subject`, one whose result equals that."""
+    def has_no_match(self, source: FromSource) -> Condition:
+        """Return the condition that no row of a joined table meets its ON."""
+        return ~exists(self._add_source(source), on=_all_of(self._conditions(source.on)))
+
+    def _is_not_among(self, subject: Expression, select: Select) -> Condition:
+        """Translate NOT IN (SELECT ...). A NULL result makes it fail, and so does a NULL subject if there are any."""
+        core, result = select.cores[0], select.cores[0].results[0].node
+        listed = column_of(result)
+        test = ~self._exists(select, _equal_to_result(subject, select))
+        has_no_null = listed and listed.source in core.sources and is_never_null_under(listed, core.where)
+        if not (has_no_null or self._never_null(result)):
+            # With no index, each of the two subqueries would read the whole table.
+            require(listed and listed.table_column and listed.table_column.leads_an_index)
+            require(result.type.kind != "float")  # SQLite takes NaN as NULL
+            test &= ~self._exists(select, nodes.IsOperation("IS", result, constant(None), type=types.INT))
+        if not self._never_null(subject):
+            require(column_of(subject) and subject.type.kind != "float")
+            test &= Expr.is_not_null(self.term(subject)) | ~self._exists(select)
+        return test
+
+    def _exists(self, select: Select, *further_tests: Expression) -> Condition:
+        """Return the condition that a subquery has a row, which also passes any further tests."""
         core = select.cores[0]
         require(core.sources and not (select.operators or select.limit or core.grouped))
         require(all(source.join != "LEFT" for source in core.sources))
         require(all(isinstance(result.node, nodes.ColumnReference | nodes.LiteralValue) for result in core.results))
         models = list(map(self._add_source, core.sources))
         tests = [*conjuncts(core.where), *(part for source in core.sources for part in conjuncts(source.on))]
-        if subject:
-            require(len(core.results) == 1)
-            tests.append(nodes.ComparisonOperation("=", subject, core.results[0].node))
         levels: list[list[Condition]] = [[] for _ in models]
-        for node in tests:
+        for node in (*tests, *further_tests):
             levels[_last_source(node, core)] += self._conditions(node)
         while len(models) > 1:  # a joined row exists if each table has a row for those before it
             inner = exists(models.pop(), on=_all_of(levels.pop()))
@@ -270,9 +292,10 @@ class QueryTranslator:
             case nodes.ComparisonOperation(operator, nodes.ScalarSubquery() as left, nodes.ColumnReference() as right):
                 swapped = nodes.ComparisonOperation(SWAPPED_OPERATORS.get(operator, operator), right, left)
                 return self.condition(swapped, negated)
+            case nodes.Membership(subject, [nodes.SubqueryRows(select)]) if negated:
+                return self._is_not_among(subject, select)
             case nodes.Membership(subject, [nodes.SubqueryRows(select)]):
-                require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
-                test = self._exists(select, subject)
+                test = self._exists(select, _equal_to_result(subject, select))
             case nodes.ExistsSubquery(select):
                 test = self._exists(select)
             # An index serves an equality better than its negation, so these test for the other value instead.
@@ -354,12 +377,12 @@ class QueryTranslator:
         values = [None if null else self._constant(subject, m) for m, null in zip(possible, is_null, strict=True)]
         return Expr.in_(term, values)
 
-    def _is(self, subject: Expression, constant: Expression) -> Condition:
+    def _is(self, subject: Expression, value: Expression) -> Condition:
         """Translate IS with a constant. Unlike `=`, it is false for a NULL subject, which matters under NOT."""
-        require(is_constant(constant))
-        if constant.type is types.NULL:
+        require(is_constant(value))
+        if value.type is types.NULL:
             return Expr.is_null(self.term(subject))
-        return self._compare("=", subject, constant) & Expr.is_not_null(self.term(subject))
+        return self._compare("=", subject, value) & Expr.is_not_null(self.term(subject))
 
     def _compare(self, operator: str, left: Expression, right: Expression) -> Condition:
         """Translate a comparison, with any constant moved to its right side."""
@@ -402,6 +425,12 @@ class QueryTranslator:
         number = evaluate(nodes.Cast(node, "NUMERIC"))  # Python might round it differently
         require(math.isfinite(number))
         return number
+
+
+def _equal_to_result(subject: Expression, select: Select) -> Expression:
+    """Return the test that a value equals a subquery's only result."""
+    require(len(select.cores[0].results) == 1)
+    return nodes.ComparisonOperation("=", subject, select.cores[0].results[0].node)
 
 
 def _first_given(node: Expression) -> Expression:

@@ -1,0 +1,120 @@
+"""Has the planner run the subqueries and the tests for a missing match that concern one table's rows.
+
+The planner needs only a count or one match for each row, where SQLite would need the other table's rows. A step that
+cannot be translated raises QueryError (see `require`), and that part is left to SQLite.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from rlj_om.api.expressions.terms import Condition
+from rlj_om.errors import QueryError
+from rlj_om.statements import queries, types
+from rlj_om.statements.inference import constant, has_affinity, is_field
+from rlj_om.statements.pushdown.origins import is_never_padded
+from rlj_om.statements.pushdown.outer_joins import keeps_only_padded_rows
+from rlj_om.statements.pushdown.split import RedisRead, all_of, is_faster_in_sqlite, models_in
+from rlj_om.statements.pushdown.translate import QueryTranslator, require
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Expression, FromSource, ResultColumn, Select, SelectCore, SourceColumn
+from rlj_om.statements.syntax.tree import conjuncts, has_subquery, outer_sources, walk
+
+
+def with_subqueries(core: SelectCore, source: FromSource) -> RedisRead:
+    """Return a read of one of a core's tables that runs its correlated subqueries, and take those out of the core.
+
+    A test that WHERE requires becomes a condition of the read. If the core has no other table, any other subquery
+    becomes one more column.
+    """
+    is_alone = core.sources == [source]
+    require(source.table and is_never_padded(source, core))
+    require(not (is_alone and is_faster_in_sqlite(core, has_limit=False, order=[])))
+    # A recursive step reads its table a level at a time, which needs the plain table.
+    require(not any(other.common_table and other.common_table.recursive for other in core.sources))
+    translator = QueryTranslator()
+    query = translator.every_row(source)
+    tests, unmatched = _tests_with_subqueries(core, source, translator), _missing_matches(core, source, translator)
+    remaining = [node for node in conjuncts(core.where) if node not in tests]
+    # If SQLite may drop most of the rows first, the keys of the others are the better way to the subqueries' rows.
+    is_filtered_exactly = is_alone and all(translator.can_test(node) for node in remaining if not has_subquery(node))
+    results = _subquery_results([core.results, remaining], source, translator) if is_filtered_exactly else {}
+    require(tests or unmatched or results)
+    query = query.where(*tests.values(), *unmatched.values())
+    query = query.select(*results.values()) if results else query
+    queries.check(query)
+    models = models_in([source, *tests, *unmatched, *results])
+    read = RedisRead(source, query, models, {}, filtered=bool(tests or unmatched))
+    read.subquery_columns = [_as_column(subquery, source) for subquery in results]
+    core.where = all_of(remaining)
+    for joined in unmatched:  # none of the rows that are read has a match, so SQLite needs no row of these tables
+        joined.on = _met_by_no_row(joined)
+    source.table = None  # its rows are no longer all those that another appearance of the table may need
+    return read
+
+
+def _tests_with_subqueries(
+    core: SelectCore, source: FromSource, translator: QueryTranslator
+) -> dict[Expression, Condition]:
+    """Translate the conditions of WHERE that look a row of the source up in a subquery, if Redis does that better."""
+    tests = {}
+    for node in conjuncts(core.where):
+        match node:
+            case nodes.LogicalNot(nodes.ExistsSubquery() | nodes.Membership(_, [nodes.SubqueryRows()])):
+                is_better_in_redis = True
+            case nodes.ExistsSubquery():  # in a join, the subquery's keys may be the way to all the other tables
+                is_better_in_redis = len(core.sources) == 1
+            case _:
+                is_better_in_redis = False
+        if is_better_in_redis and outer_sources(node) == {source}:
+            with suppress(QueryError):
+                tests[node] = translator.condition(node)
+    return tests
+
+
+def _missing_matches(core: SelectCore, source: FromSource, translator: QueryTranslator) -> dict[FromSource, Condition]:
+    """Return, for each table that is left-joined to the source only to find the rows with no match, that condition."""
+    tests = {}
+    for joined in core.sources:
+        if keeps_only_padded_rows(core, joined) and outer_sources(joined) == {source}:
+            with suppress(QueryError):
+                tests[joined] = translator.has_no_match(joined)
+    return tests
+
+
+def _met_by_no_row(source: FromSource) -> Expression:
+    """Return `key IN ()` for a table. Unlike a plain FALSE, that becomes a condition of the table's read."""
+    assert source.table
+    key = next(column for column in source.columns if column.table_column in source.table.key)
+    return nodes.Membership(key.node(), [], type=types.INT)
+
+
+def _subquery_results(
+    tree: Any, source: FromSource, translator: QueryTranslator
+) -> dict[nodes.SubqueryExpression, Any]:
+    """Translate those of a tree's outermost subqueries that depend on one row of the source, and on nothing else."""
+    subqueries = {item for item in walk(tree) if isinstance(item, nodes.SubqueryExpression)}
+    results = {}
+    for item in walk(tree, subqueries):
+        is_one_value = isinstance(item, nodes.ExistsSubquery | nodes.ScalarSubquery)
+        if is_one_value and outer_sources(item) == {source} and not item.type.collation:
+            with suppress(QueryError):
+                is_test = isinstance(item, nodes.ExistsSubquery)
+                results[item] = translator.condition(item) if is_test else translator.result(item)
+    return results
+
+
+def _as_column(subquery: nodes.SubqueryExpression, source: FromSource) -> SourceColumn:
+    """Add a column for a subquery's result to the source, and change the subquery, in place, to read that."""
+    result = subquery.select.cores[0].results[0].node
+    column = SourceColumn(source, "", f"rlj subquery {len(source.columns)}", subquery.type)
+    source.columns.append(column)
+    value: Expression = column.node()
+    if isinstance(subquery, nodes.ExistsSubquery):
+        core = SelectCore([ResultColumn(column.node(), "")], where=value)
+    else:
+        column.is_field, column.has_affinity = is_field(result), has_affinity(result)
+        if not column.has_affinity:
+            value = nodes.FunctionCall("coalesce", [value, constant(None)], type=column.type)
+        core = SelectCore([ResultColumn(value, "")])
+    subquery.select = Select([core], types=[column.type])
+    return column

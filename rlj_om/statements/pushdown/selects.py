@@ -1,0 +1,38 @@
+"""Goes through the SELECTs of a statement that SQLite is to finish, and hands the planner what it can do of each."""
+
+from contextlib import suppress
+
+from rlj_om.errors import QueryError
+from rlj_om.statements.pushdown import partial_totals, per_row, split
+from rlj_om.statements.pushdown.paging import WantedRows
+from rlj_om.statements.pushdown.split import RedisRead
+from rlj_om.statements.pushdown.translate import require
+from rlj_om.statements.syntax.nodes import CommonTable, Select, SelectCore
+from rlj_om.statements.syntax.tree import outer_sources, walk
+
+
+def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> list[RedisRead]:
+    """Replace each SELECT that the planner can group, limit or run subqueries for by one that reads its results.
+
+    The tree is changed in place. Return the reads that give those results.
+    """
+    if any(isinstance(item, CommonTable) and outer_sources(item) for item in walk(select)):
+        return []  # such a table names the columns of a SELECT that does not hold it, and would lose them
+    reads = []
+    for item in walk(select):  # the walk goes on into what is left of each changed SELECT
+        if not isinstance(item, Select):
+            continue
+        for core in item.cores:
+            order = [] if item.operators else item.order  # that of a compound belongs to none of its cores
+            with suppress(QueryError):
+                reads.append(split.push_down_core(core, order, wanted.get(core)))
+            with suppress(QueryError):
+                require(core.grouped or core not in wanted)  # a page of values is better read in order
+                reads.append(split.distinct_values(core, order))
+            for source in core.sources:
+                with suppress(QueryError):
+                    reads.append(per_row.with_subqueries(core, source))
+            with suppress(QueryError):
+                require(len(core.sources) == 1 or core not in wanted)  # a page of a join is better read in order
+                reads.append(partial_totals.totals_by_key(core, order))
+    return reads

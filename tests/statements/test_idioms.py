@@ -1,0 +1,123 @@
+"""The usual ways to write a report in SQL read about as few rows as the query API does, and agree with SQLite."""
+
+import sqlite3
+from contextlib import closing
+from decimal import Decimal
+from random import Random
+
+import pytest
+
+import rlj_om
+from rlj_om import Field, Rollup
+from tests.support.statements import same_as_sqlite
+
+METERS, READINGS = 20, 900
+OWN = "from reading where meter = m.id"
+JOINED = "meter m left join reading r on r.meter = m.id"
+KINDS = "with v(k) as (values ('a'), ('b'), ('b'), ('none'), (null), (7))"
+# Each statement, with the most rows that it may read. None says that it only looks as if it could be cheap.
+UNMATCHED = [
+    ("select upper(name) from meter where id not in (select meter from reading where meter is not null)", 100),
+    ("select upper(name) from meter where id not in (select meter from reading)", None),
+    ("select id from meter where id not in (select meter from reading where at > ?)", None),
+    ("select id from meter where twin not in (select id from meter where site = ?)", None),
+    ("select id from meter where twin not in (select twin from meter where id > 99)", None),
+    ("select id from meter m where id not in (select twin from meter where site = m.site)", None),
+    (f"select m.id, r.id from {JOINED} and at < 3 where m.id not in (select r.id from meter where site = 1)", None),
+    (f"select upper(name), r.* from {JOINED} where r.id is null", 10),
+    (f"select upper(name) from {JOINED} where r.meter is null", 10),
+    (f"select upper(name), t.id from {JOINED} and at > ? left join tag t on t.meter = m.id where r.id is null", 120),
+    (f"select upper(name), r.id from {JOINED} where r.low is null", None),
+    (f"select upper(name), r.id from {JOINED} where r.id is null or at = 5", None),
+    (f"select upper(name), t.id from {JOINED} right join tag t on t.meter = m.id where r.id is null", None),
+    (f"select upper(name) from tag join meter m on m.id = tag.meter where not exists (select 1 {OWN})", 40),
+    (f"select upper(name) from tag left join meter m on m.id = tag.meter where not exists (select 1 {OWN})", None),
+]
+TOTALS = [
+    (f"select id, (select max(at) - min(at) {OWN}) from meter m", 3 * METERS),
+    (f"select id, (select coalesce(sum(cost), 0) + count(*) * m.site {OWN}) from meter m", METERS),
+    (f"select id, (select round(avg(cost), 2) {OWN}) from meter m where site = ?", METERS),
+    (f"select id from meter m where (select count(*) > 40 {OWN} and at > ?)", None),
+    (f"select id, (select count(low) - min(low) {OWN} having count(*) > 9) from meter m", None),
+    (f"select tag.id, (select count(*) {OWN}) from tag left join meter m on m.id = tag.meter", 2 * METERS),
+    ("select id, (select count(*) - 1 from reading where meter = m.id or meter = m.twin) from meter m", None),
+    (f"{KINDS} select k, (select count(*) from reading where kind = k) from v", 10),
+    (f"{KINDS} select k, count(*), count(id) from v left join reading on kind = k group by k", 10),
+    (f"{KINDS} select k, count(*) from v join reading on kind = k where at > ? group by k", None),
+    (f"{KINDS} select k, count(*), sum(low) from v left join reading on kind = k where kind is null group by k", None),
+    (f"{KINDS} select k, sum(low is null), avg(at) from v left join reading on kind = k group by k", None),
+    (f"{KINDS} select count(*), avg(at) from v join reading on kind = k", None),
+    ("select value, (select sum(cost) from reading where meter = value) from json_each('[1, \"2\", 99, null]')", 0),
+    ("select id, (select count(*) + 0 from reading where kind = m.id) from meter m", None),
+]
+
+
+class Meters:
+    """Three tables, and the same rows in SQLite. The last meters have no readings, and some readings no meter."""
+
+    def __init__(self, db, oracle):
+        base, chance = db.base(), Random(1)
+
+        class Meter(base, index=True):
+            id: int = Field(primary_key=True)
+            name: str
+            site: int = Field(index=True)
+            twin: int | None = Field(index=True)
+
+        class Tag(base, index=True):
+            id: int = Field(primary_key=True)
+            meter: int | None = Field(foreign_key=Meter.id)
+
+        class Reading(base, index=True):
+            id: int = Field(primary_key=True)
+            meter: int | None = Field(foreign_key=Meter.id)
+            kind: str = Field(index=True)
+            at: int
+            low: int | None
+            cost: Decimal
+
+            class Meta:
+                indexes = [("meter", "at"), ("meter", "low"), ("kind", "meter", "at")]
+                rollups = [Rollup(by="meter", sum="cost")]
+
+        self.models, self.oracle = (Meter, Tag, Reading), oracle
+        oracle.executescript(
+            """create table meter (id integer, name text, site integer, twin integer);
+            create table tag (id integer, meter integer);
+            create table reading (id integer, meter integer, kind text, at integer, low integer, cost numeric);
+            create index by_meter on reading (meter, at)"""
+        )
+        meters = [*range(METERS - 3), None]
+        self.add(Meter, [(key, f"m{key}", key % 4, key + 2 if key % 3 else None) for key in range(METERS)])
+        self.add(Tag, enumerate([0, 1, 1, METERS - 1, None]))
+        readings = []
+        for key in range(READINGS):
+            meter, kind = chance.choice(meters), chance.choice(["a", "b", "7", "07"])
+            low = None if meter == 3 else chance.choice([None, *range(20)])
+            readings.append((key, meter, kind, key // 12, low, chance.choice(["0.25", "1.5", "3"])))
+        self.add(Reading, readings)
+
+    def add(self, model, rows):
+        rows, fields = list(rows), [name for name in model.model_fields if name != "pk"]
+        model.add(model(**dict(zip(fields, row, strict=True))) for row in rows)
+        self.oracle.executemany(f"insert into {model.__name__} values ({', '.join('?' * len(fields))})", rows)
+
+    def check(self, text, most_rows):
+        """Compare a statement's answer with SQLite's. One with a parameter is run again, on the first's plan."""
+        for parameters in ([1], [70]) if "?" in text else ([],):
+            expected = same_as_sqlite(text, self.models, self.oracle, parameters)
+            with rlj_om.trace() as calls:
+                answer = rlj_om.sql(text, parameters, models=self.models)
+            assert sorted(map(repr, map(tuple, answer))) == sorted(map(repr, expected)), text
+            assert most_rows is None or calls[0].rows_read <= most_rows, text
+
+
+@pytest.fixture
+def meters(each_backend):
+    with closing(sqlite3.connect(":memory:")) as oracle:
+        yield Meters(each_backend, oracle)
+
+
+def test_idioms_read_about_what_they_return(meters):
+    for text, most_rows in (*UNMATCHED, *TOTALS):
+        meters.check(text, most_rows)
