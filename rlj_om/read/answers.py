@@ -46,6 +46,7 @@ from rlj_om.read.choosing import Ceiling, Contest, Start, adjust_to_progress, fi
 from rlj_om.read.execution import NO_CUTOFF, Execution
 from rlj_om.read.executor import Executor
 from rlj_om.read.frontier import Frontier
+from rlj_om.read.kept_rows import KeptRows
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
 from rlj_om.read.snapshot import BUDGET, Snapshot
 from rlj_om.read.text import counting, ranking
@@ -74,6 +75,7 @@ class BoundQuery(NamedTuple):
     snapshot: Snapshot | None = None  # an instant that it shares with other queries; see `at_one_instant`
     most_held: int | None = None  # rows in any one sort, grouping or join; more raise TooManyRows
     frontier: Frontier | None = None  # if it reads a level of a fixpoint; one of `params` is then its `values`
+    kept_rows: KeptRows | None = None  # what its fixpoints have read under its snapshot
 
 
 _SubqueryObserver = Callable[[Subquery, BoundQuery], Op[None]]
@@ -137,10 +139,16 @@ def cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
     return plans
 
 
-def _links_of_frontier(catalog: Catalog, snapshot: Snapshot, links: Spec, frontier: Frontier | None) -> Op[list[Any]]:
+def _links_of_frontier(
+    catalog: Catalog, snapshot: Snapshot, kept_rows: KeptRows, links: Spec, frontier: Frontier | None
+) -> Op[list[Any]]:
     """Run a fixpoint's query, whose only parameter is the frontier's values if there is a frontier."""
-    params = [frontier.values] if frontier else []
-    return rows(catalog, BoundQuery(links, params, gives_single_items=False, snapshot=snapshot, frontier=frontier))
+    query = BoundQuery(links, [], gives_single_items=False, snapshot=snapshot)
+    if not frontier:  # it reads the whole table, most of which is not worth keeping
+        return (yield from rows(catalog, query))
+    query = query._replace(params=[frontier.values], frontier=frontier, kept_rows=kept_rows)
+    with kept_rows.collecting():
+        return (yield from rows(catalog, query))
 
 
 def _prefers_rival(catalog: Catalog, bound_query: BoundQuery, rival: RowByRowRival, snapshot: Snapshot) -> Op[bool]:
@@ -159,7 +167,7 @@ def with_results_of(
     before_each: _SubqueryObserver | None = None,
 ) -> Op[BoundQuery]:
     """Run some of the query's uncorrelated subqueries, and return the query with their results in their places."""
-    results, params = {}, list(bound_query.params)
+    results, params, kept_rows = {}, list(bound_query.params), bound_query.kept_rows or KeptRows()
     for subquery in subqueries:
         is_exists = isinstance(subquery, Exists)
         spec = subquery.spec._replace(wants_only_count=True) if is_exists else subquery.spec
@@ -182,11 +190,11 @@ def with_results_of(
             results[subquery] = yield from fixpoint.reachable_values(
                 subquery,
                 results[subquery],
-                partial(_links_of_frontier, catalog, snapshot),
+                partial(_links_of_frontier, catalog, snapshot, kept_rows),
                 lambda table: count(catalog, BoundQuery(table, [], gives_single_items=True)),
             )
     spec = substituted(bound_query.spec, results, params)
-    return bound_query._replace(spec=spec, params=params, snapshot=snapshot)
+    return bound_query._replace(spec=spec, params=params, snapshot=snapshot, kept_rows=kept_rows)
 
 
 def plan_and_run_subqueries(
@@ -369,7 +377,7 @@ def _plan_and_run(catalog: Catalog, bound_query: BoundQuery, answer: ResultColle
     lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY_WHEN_STREAMING if answer.streaming else KEYS_IN_MEMORY)
     execution = Executor(lookups, bound_query.params, bound_query.offset, bound_query.limit)
     execution.most_held = bound_query.most_held
-    lookups.frontier = bound_query.frontier
+    lookups.frontier, lookups.kept_rows = bound_query.frontier, bound_query.kept_rows or lookups.kept_rows
     execution.may_sweep = may_sweep and not answer.streaming
     if (yield from run_best_candidate(plans, execution, answer)):
         return snapshot

@@ -134,7 +134,8 @@ def reach_from_each(execution: Execution, step: FixpointStep, rows: list[Row]) -
     def rows_from(frontier: Frontier | None) -> Op[list[Link]]:
         assert frontier
         links: list[Any] = []
-        yield from execution.push(step.steps, [(relatives.as_given[v],) for v in frontier.values], collector(links))
+        with execution.lookups.kept_rows.collecting():
+            yield from execution.push(step.steps, [(relatives.as_given[v],) for v in frontier.values], collector(links))
         return links
 
     def count_rows() -> Op[float]:  # its join decides for itself when to read the table whole

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from rlj_om.backends.lookups import Part
 from rlj_om.expr.nodes import In
 from rlj_om.plan.pipeline import is_lookup_key
 from rlj_om.plan.steps import ReadStep
@@ -33,6 +34,7 @@ class Frontier:
         self.origin = origin
         self._destination = destination
         self._further_levels = further_levels
+        self._part: Part = {}  # with which the script was last asked to look values up
 
     def request_for(self, root: ReadStep) -> Recursion | None:
         """Return what has the script go on from the root's rows, or None if it cannot or had better not."""
@@ -44,11 +46,15 @@ class Frontier:
         if not (part and is_lookup_key(origin) and is_lookup_key(self._destination)) or self._further_levels == 0:
             return None
         most_rows = _MOST_ROWS if len(root.conditions) == 1 else _MOST_ROWS_BEFORE_A_FILTER
-        part = {**part, "text": origin.kind is kinds.TEXT, "member": origin.names[0]}
+        self._part = {**part, "text": origin.kind is kinds.TEXT}
         levels = self._further_levels or most_rows
-        return Recursion(self._destination.names[0], part, list(map(str, self.values)), levels, most_rows)
+        return Recursion(self._destination.names[0], self._part, list(map(str, self.values)), levels, most_rows)
 
-    def add(self, followed: bytes) -> None:
-        """Add the values that the script has looked up, which it gives as a JSON list of texts."""
+    def add(self, followed: bytes) -> Part:
+        """Add the values that the script has looked up, which it gives as a JSON list of texts.
+
+        Return the part that finds their rows again, as a transaction's commit has to.
+        """
         keys = msgspec.json.decode(followed)
         self.values.update(keys if self.origin.kind is kinds.TEXT else map(int, keys))
+        return {**self._part, "keys": keys}

@@ -8,7 +8,7 @@ A `task` is a ShardLookup, and `fetch` is the plan's step that reads the table. 
 parts, and joins to prefetch from the rows that they find. The script numbers shards from 1. An allowance limits the
 rows that a plan may read while another plan could take its place. BUDGET is the work of one script, in small rows.
 A sieve is an exists() that the script tests on rows' keys, so that it need not fetch those that fail. A frontier is the
-level of a tree or graph that a fixpoint is reading.
+level of a tree or graph that a fixpoint is reading, and `kept_rows` are those that it has read.
 """
 
 import math
@@ -19,6 +19,7 @@ from typing import Any
 
 import msgspec
 
+from rlj_om.backends.commands import chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.sorted_sets.spans import OrderedLookup
@@ -30,10 +31,11 @@ from rlj_om.plan.sieves import part_for_script, tests_for_script
 from rlj_om.plan.steps import JoinStep, ReadStep, Step
 from rlj_om.read.allowance import Allowance
 from rlj_om.read.frontier import Frontier
+from rlj_om.read.kept_rows import KeptRows
 from rlj_om.read.measuring import Measuring, leading_parts
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, PageRequest, Snapshot
-from rlj_om.schema.records.document import join_page
+from rlj_om.schema.records.document import join_page, texts_of
 from rlj_om.scripts.read_protocol import FoundRows, KeySieve, KeySieveLink, PrefetchJoin, ReadProgram, ReadReply
 from rlj_om.wire import tracing
 from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
@@ -47,6 +49,7 @@ class ShardLookup:
     """A lookup in one shard, with how far it has been read."""
 
     __slots__ = (
+        "is_from_kept_rows",
         "is_measured",
         "joins",
         "keys_passing_sieves",
@@ -71,6 +74,7 @@ class ShardLookup:
         self.request: PageRequest | None = None
         self.joins: list[tuple[PrefetchJoin, JoinStep, Shard]] = []  # those of that request
         self.skipped = 0  # rows that sort before its own, and were not read
+        self.is_from_kept_rows = False  # its page was not sent for it
         self.is_measured = False  # its size has been weighed against the plan's allowance
         self.ordered: OrderedLookup | None = None  # what it was made from, if it can be ended early
 
@@ -97,6 +101,7 @@ class LookupReader:
         # For each exists() that is a sieve: the keys in the latest page for which its outcome is known, and what it is.
         self.settled_by_sieves: dict[Step, tuple[set[str], bool]] = {}
         self.frontier: Frontier | None = None  # if the query reads a level of a fixpoint
+        self.kept_rows = KeptRows()
         self.joins_loaded_whole: set[JoinStep] = set()  # those whose keys the script need not look up
         self.foreign_rows = False  # whether any page has had a row from another library
         self.docs = 0  # how many the server has sent for the lookup that was read last
@@ -155,12 +160,11 @@ class LookupReader:
         task.joins = self._joins(fetch, task.shard)
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
         program = ReadProgram(number, sent, task.most, [join for join, _, _ in task.joins])
-        if self.snapshot.is_in_transaction:  # it must know of each lookup and row that the answer rests on
-            return program
+        may_drop_rows = not self.snapshot.is_in_transaction  # which must know of each row that the answer rests on
         # A short lookup would gain nothing, and an allowance or an early stop goes by the rows that come.
-        if fetch.screening_tests and not (is_first_page or self.allowance or task.ordered):
+        if may_drop_rows and fetch.screening_tests and not (is_first_page or self.allowance or task.ordered):
             program.screen = screen_for_script(fetch.screening_tests, self.params)
-        if fetch.sieves:
+        if may_drop_rows and fetch.sieves:
             program.sieves = self._sieves(fetch, task.shard)
         elif self.frontier and is_first_page and not (task.parts or task.ordered or isinstance(fetch, JoinStep)):
             # Only in a lone page. An earlier one may have had a row of a later level, which would not be given again.
@@ -216,6 +220,7 @@ class LookupReader:
             unread += len(task.page or ())
             self.snapshot.forget(task)
         tracing.note_rows_read(unread)
+        self.kept_rows.clear()  # a transaction may no longer recheck the lookups that brought them
 
     def store_reply(self, fetch: ReadStep, task: ShardLookup, reply: ReadReply) -> None:
         """Put a reply's page, its unread parts and its prefetched matches in the lookup."""
@@ -226,7 +231,7 @@ class LookupReader:
         task.skipped += root.skipped or 0
         task.keys_passing_sieves = root.keys
         if root.followed and self.frontier:
-            self.frontier.add(root.followed)
+            task.lookup = [*task.lookup, self.frontier.add(root.followed)]
         if self.allowance:
             cost_of_sieves = int(SIFTED_KEY_COST * (root.sifted or 0))
             self.allowance.spent += sum(len(page.docs) for page in (root, *pages)) + cost_of_sieves
@@ -278,6 +283,8 @@ class LookupReader:
         if fetch.store.is_in_memory:
             self.docs = yield from snapshot.read_from_memory(fetch, tasks, self.params, take, enough)
             return
+        if self.kept_rows.texts:
+            tasks = [*self._pages_of_kept_rows(fetch, tasks), *tasks]
         queue = deque(task for task in tasks if task.parts or task.page is not None)
         index_never_repeats = fetch.access.names_rows_once and len(queue) == 1 and not isinstance(fetch, JoinStep)
         if len(queue) > 1:  # the shards work at the same time
@@ -318,6 +325,31 @@ class LookupReader:
         if seen and not seen_keys:
             seen.close()
 
+    def _pages_of_kept_rows(self, fetch: ReadStep, tasks: list[ShardLookup]) -> list[ShardLookup]:
+        """Take kept rows out of the lookups that have not begun, and return them as lookups whose pages have come."""
+        if fetch.sieves or fetch.access.ordered_lookups:  # a sieve spares more rows than these, in other tables
+            return []
+        pages = []
+        for task in (task for task in tasks if task.parts is task.lookup and task.page is None):
+            texts, task.parts = self.kept_rows.take(task.shard, task.parts)
+            task.lookup = task.parts
+            for some in chunks(texts, BUDGET):
+                pages.append(ShardLookup(task.shard, []))
+                pages[-1].page, pages[-1].is_from_kept_rows = list(some), True
+        return pages
+
+    def _parse_and_keep(self, fetch: ReadStep, shard: Shard, page: bytes) -> list[Any]:
+        """Return a page's rows, and keep the documents of those that meet the step's conditions.
+
+        A transaction rechecks just those rows for this step, so a later one can take them with no check of its own.
+        """
+        rows = fetch.parse(page)
+        texts = dict(zip(map(id, rows), texts_of(page), strict=True))
+        key_text, plain, key = fetch.store.key_text, fetch.store.key_kind.plain, fetch.key
+        used = fetch.filter_rows(self.params, rows)
+        self.kept_rows.add(shard, [(key_text(plain(key(row))), texts[id(row)]) for row in used])
+        return rows
+
     def _next_page(self, fetch: ReadStep, task: ShardLookup, may_stop: bool) -> Op[list[bytes]]:
         """Return the documents of the lookup's next page. Unless the reader may stop, ask for the one after it."""
         if task.page is None:
@@ -343,13 +375,16 @@ class LookupReader:
     def _parse_page(self, fetch: ReadStep, task: ShardLookup, texts: list[bytes]) -> Op[list[Any]]:
         """Return the page's rows that are unchanged since the snapshot, and show the page to a transaction."""
         snapshot, page = self.snapshot, join_page(texts)
+        parse = partial(self._parse_and_keep, fetch, task.shard) if self.kept_rows.wants_rows else fetch.parse
         try:
-            rows = snapshot.rows(task.shard, page, fetch.parse, fetch.key)
+            rows = snapshot.rows(task.shard, page, parse, fetch.key)
         except ValueNotGiven:
             page = join_page((yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)))
-            rows = snapshot.rows(task.shard, page, fetch.parse, fetch.key)
+            rows = snapshot.rows(task.shard, page, parse, fetch.key)
         self._latest_rows = rows
-        if snapshot.is_in_transaction:
+        if task.is_from_kept_rows:
+            tracing.note_rows_read(-len(texts))  # parsing has counted them again, but Redis has sent them only once
+        elif snapshot.is_in_transaction:
             snapshot.watch(task, page, fetch, self.params)
         if len(texts) > FIRST_PAGE:
             yield YIELD_TO_LOOP

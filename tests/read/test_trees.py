@@ -3,7 +3,7 @@
 import sqlite3
 import time
 import uuid
-from contextlib import closing
+from contextlib import closing, nullcontext
 from datetime import timedelta
 from random import Random
 
@@ -111,7 +111,7 @@ def test_each_row_reads_only_its_own_branch(each_backend):
     size = Node.find(Node.id == outer.id).descendants(Node.parentid).select(func.count()).scalar()
     sizes = outer.find(outer.id << [32, 33, 100]).select(size)
     assert sorted(sizes.all()) == [(6,), (14,), (14,)]
-    assert rows_read(sizes.all) <= 2 * (3 + 34)
+    assert rows_read(sizes.all) <= 2 * 3 + 34
     assert "Follow the links" in sizes.explain()
 
 
@@ -168,8 +168,8 @@ def test_it_is_a_query_like_any_other(db):
 def test_only_the_rows_reached_are_read(each_backend):
     Node = declare(each_backend)
     Node.add(Node(id=key, parentid=key // 2 or None) for key in range(1, 512))
-    assert rows_read(Node.find(Node.id == 32).descendants(Node.parentid).all) <= 1 + 2 * 14
-    assert rows_read(Node.find(Node.id == 300).ancestors(Node.parentid).all) <= 2 + 2 * 8
+    assert rows_read(Node.find(Node.id == 32).descendants(Node.parentid).all) == 1 + 14
+    assert rows_read(Node.find(Node.id == 300).ancestors(Node.parentid).all) == 2 + 8
     assert rows_read(lambda: rlj_om.sql(BELOW.format(32), models=[Node])) <= 14
     assert rows_read(lambda: rlj_om.sql(ABOVE.format(300), models=[Node])) <= 1 + 2 * 8
 
@@ -184,8 +184,8 @@ def test_a_small_tree_takes_no_round_trip_for_each_level(each_backend):
     Node = declare(each_backend)
     Node.add(Node(id=key, parentid=key - 1 or None) for key in range(1, 21))
     for read, most_trips in (
-        (Node.find(Node.id == 1).descendants(Node.parentid).all, 3),
-        (Node.find(Node.id == 20).ancestors(Node.parentid).all, 3),
+        (Node.find(Node.id == 1).descendants(Node.parentid).all, 2),
+        (Node.find(Node.id == 20).ancestors(Node.parentid).all, 2),
         (lambda: rlj_om.sql(BELOW.format(1), models=[Node]), 2),
     ):
         read()
@@ -290,3 +290,97 @@ def test_mistakes(plain_db):
     for fields in ((), (Page.parentid, Page.ownerid)):
         with pytest.raises(QueryError, match=r"The key of Page is \(id\)"):
             Page.find().descendants(fields)
+
+
+def scattered_forest(Node):
+    """Store three trees whose keys are mixed, and return the first one's root and the keys below it."""
+    random = Random(3)
+    trees = [[1], [2], [3]]
+    parents = dict.fromkeys((1, 2, 3))
+    for key in range(4, 400):
+        tree = random.choice(trees)
+        parents[key] = random.choice(tree)
+        tree.append(key)
+    Node.add(Node(id=key, parentid=parent, kind=key % 2) for key, parent in parents.items())
+    return Node.find(Node.id == 1), trees[0][1:]
+
+
+def test_each_row_is_read_once_and_a_transaction_costs_no_more(each_backend):
+    Node = declare(each_backend)
+    root, expected = scattered_forest(Node)
+    below = root.descendants(Node.parentid)
+    children = Node.find(Node.parentid << expected)
+    for block in (nullcontext, rlj_om.transaction):
+        for read, answer in (
+            (lambda: keys(below), expected),
+            (below.count, len(expected)),
+            (below.sort_by("id").select(Node.id).all, [(key,) for key in expected]),
+            (lambda: keys(below.where(Node.kind == 1).limit(3)), [key for key in expected if key % 2][:3]),
+        ):
+            with rlj_om.trace() as calls, block():
+                assert read() == answer
+            assert sum(call.rows_read for call in calls) == 1 + len(expected)
+            assert calls[0].round_trips <= 3
+        with rlj_om.trace() as calls, block():
+            found = children.all()
+        assert sum(call.rows_read for call in calls) == len(found)  # and none whose parent lies between those
+
+
+def test_a_commit_rechecks_the_levels_that_the_script_went_on_to(each_backend):
+    Node = declare(each_backend)
+    root, expected = scattered_forest(Node)
+    last = expected[-1]
+    below, above = root.descendants(Node.parentid), Node.find(Node.id == last).ancestors(Node.parentid)
+    for query, change in (
+        (below, Node(id=500, parentid=last).save),
+        (below, lambda: Node.get(last).update(copied_from=1)),  # which is neither a link nor a key
+        (above, lambda: Node.get(1).update(copied_from=1)),
+        (above, lambda: Node.get(1).update(parentid=2)),
+        (below, lambda: Node.delete(last)),
+    ):
+        with pytest.raises(ConflictError), rlj_om.transaction():
+            query.all()
+            elsewhere(change)
+            Node(id=600).save()
+    with rlj_om.trace() as calls, rlj_om.transaction():
+        below.all()
+        elsewhere(Node(id=501, parentid=3).save)
+        Node(id=600).save()
+    assert calls[-1].rows_read == 0
+
+
+def test_a_transaction_moves_changes_and_deletes_branches(any_db):
+    Node = declare(any_db)
+    Node.add(Node(id=key, parentid=key // 2 or None) for key in range(1, 16))
+    below = Node.find(Node.id == 2).descendants(Node.parentid)
+    with pytest.raises(InterruptedError), rlj_om.transaction():
+        Node.get(4).update(parentid=3)
+        Node.get(7).update(parentid=10)
+        Node.get(14).update(kind=5)
+        Node.delete(11)
+        assert [(row.id, row.kind) for row in below.sort_by("id")] == [(5, 0), (7, 0), (10, 0), (14, 5), (15, 0)]
+        assert keys(Node.find(Node.id == 15).ancestors(Node.parentid)) == [1, 2, 5, 7, 10]
+        assert rlj_om.sql(BELOW.format(2), models=[Node]) == [(5,), (7,), (10,), (14,), (15,)]
+        raise InterruptedError  # since a commit cannot span a cluster's partitions
+
+
+def test_scattered_keys_are_looked_up_over_several_pages(each_backend, monkeypatch):
+    Node = declare(each_backend)
+    Node.add(Node(id=key, parentid=key % 100 - 20) for key in range(1, 401))
+    monkeypatch.setattr("rlj_om.read.lookup.BUDGET", 10)
+    for wanted in (range(0, 80, 7), range(0, 80, 2), range(-20, 80, 7)):
+        with rlj_om.trace() as calls:
+            found = keys(Node.find(Node.parentid << list(wanted)))
+        assert found == [key for key in range(1, 401) if key % 100 - 20 in wanted]
+        assert calls[0].round_trips > 2
+        assert calls[0].rows_read == len(found) or wanted[0] < 0
+
+
+def test_a_list_is_found_by_any_of_its_numbers_among_scattered_keys(each_backend):
+    class Post(each_backend.base(), index=True):
+        id: int = Field(primary_key=True)
+        tags: list[int] = Field(index=True)
+
+    Post.add(Post(id=key, tags=[key, key + 5]) for key in range(1, 70))
+    wanted = list(range(10, 70, 10))
+    assert keys(Post.find(Post.tags << wanted)) == sorted(key - back for key in wanted for back in (0, 5))

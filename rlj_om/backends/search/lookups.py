@@ -46,6 +46,13 @@ def _number_query(name: str, value: int) -> str:
     return f"@{name}:[{value} {value}]"
 
 
+def _match_part(index: Index) -> Part:
+    """Return the part that finds rows by some values of this field of the RediSearch index, without those values."""
+    path, part = index.paths[0], {"op": "match", "field": stored_index_name(index)}
+    is_top_level_number = path.kind == "int" and len(path.steps) == 1
+    return {**part, "member": path.steps[0]} if is_top_level_number else part
+
+
 def _widened_bound(path: Path, value: Any, direction: int) -> str:
     """Return a bound a little above (`direction` 1) or below (-1) a value, as RedisJSON may change its last digit."""
     score = kinds.KINDS[path.kind].score
@@ -172,7 +179,7 @@ class SearchLookups(Store):
         """Return the part with which the read script joins on this field, through RediSearch if no row lacks it."""
         index = self.index("search", path)
         if index and not (path.defaults or path in self._may_be_missing):
-            part, in_set = {"op": "match", "field": stored_index_name(index)}, self._set_led_by(path)
+            part, in_set = _match_part(index), self._set_led_by(path)
             return {**part, "in_set": in_set} if in_set else part
         return super().prefetch_part(path)
 
@@ -201,7 +208,7 @@ class SearchLookups(Store):
             exact = path.kind == "int"
             keys = [str(value) for value in sorted(values) if exact and _is_exact_integer(value)]
             inexact = [(value, value) for value in values if not (exact and _is_exact_integer(value))]
-        part = {"op": "match", "field": stored_index_name(index), "text": is_tag(path), "one": one}
+        part = {**_match_part(index), "text": is_tag(path), "one": one}
         return [{**part, "keys": chunk} for chunk in chunks(keys)] + self._numeric_queries(index, inexact)
 
     def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
@@ -320,7 +327,7 @@ class SearchLookups(Store):
         # A `named` part lists the Redis keys that a query matched, and `from` is the first unread one, counted from 1.
         if part.get("named"):  # so that the names do not all travel with every page
             names = part["keys"][part["from"] - 1 :]
-            return [{"op": "get", "keys": chunk, "named": True, "from": 1} for chunk in chunks(names)]
+            return [{**part, "keys": chunk, "from": 1} for chunk in chunks(names)]
         if not part.get("wide"):
             return super().resume_parts(part)
         query: Part = {name: part[name] for name in ("query", "params", "terms") if name in part}

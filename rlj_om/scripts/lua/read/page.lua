@@ -6,6 +6,7 @@
 --
 -- Expects in scope, or includes:
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
+--   read/screen.lua: screened_fetch
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/rows
 --#include lookups/members
@@ -45,8 +46,8 @@ local function add_to_page(shard, page, docs)
 end
 
 -- Adds the rows of keys[first..last] to the page, less those that its sieves drop.
--- The keys are primary keys, or with `named` Redis keys.
-local function fetch_into_page(shard, page, keys, first, last, named)
+-- The keys are primary keys, or with `named` Redis keys. `fetch` may take the place of the page's own.
+local function fetch_into_page(shard, page, keys, first, last, named, fetch)
   local sifting = page.sifting
   if sifting then
     keys = sifting.sift(keys, first, last, named)
@@ -56,7 +57,7 @@ local function fetch_into_page(shard, page, keys, first, last, named)
     end
   end
   if first <= last then
-    add_to_page(shard, page, (page.fetch or fetch_rows)(shard, keys, first, last, named))
+    add_to_page(shard, page, (fetch or page.fetch or fetch_rows)(shard, keys, first, last, named))
   end
 end
 
@@ -67,11 +68,17 @@ end
 local run_step, estimate_rows = {}, {}
 local define_op -- define_op(shard, op) adds an op to them; see lookups/definitions.lua
 
--- Reads the next rows of a part {keys, named, from}. The keys are primary keys, or with `named` Redis keys.
+-- Reads the next rows of a part {keys, named, from, screen}. The keys are primary keys, or with `named` Redis keys.
+-- A `screen` drops the rows that have none of some values in a field.
 function run_step.get(shard, part, page)
+  local fetch
+  if part.screen then
+    --#include read/screen
+    fetch = screened_fetch(part.screen)
+  end
   local first = part.from or 1
   local last = math.min(#part.keys, first + math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND) - 1)
-  fetch_into_page(shard, page, part.keys, first, last, part.named)
+  fetch_into_page(shard, page, part.keys, first, last, part.named, fetch)
   part.from = last + 1
   return last == #part.keys
 end

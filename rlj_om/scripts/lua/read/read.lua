@@ -122,28 +122,15 @@ local function join_keys_in(docs, join, seen)
   return keys
 end
 
--- Returns the documents less those whose `member` is plainly a whole number that is not in the set `keys`.
--- RediSearch may be asked for the whole range that some numbers lie in.
-local function without_strays(docs, member, keys)
-  local name, kept = cjson.encode(member) .. ':', {}
-  for _, doc in ipairs(docs) do
-    local _, at = doc:find(name, 1, true)
-    local is_top_level = at and at < (doc:find('{', 2, true) or math.huge)
-    local value = is_top_level and doc:match('^(%d+)[,}]', at + 1)
-    kept[#kept + 1] = (not value or keys[value]) and doc or nil
-  end
-  return kept
-end
-
 -- Adds to `docs` the rows that they lead to, a whole level at a time, and returns the keys that it has looked up.
 -- A recursion is {field, part, known, levels, most}: a join of the table with itself, the keys whose rows are in `docs`
--- already, and the most levels and rows to add. The part's `member` is the field by which it finds rows.
+-- already, and the most levels and rows to add.
 local function add_further_levels(shard, docs, recursion)
   local seen, followed, room = {}, {}, recursion.most
   for _, key in ipairs(recursion.known) do
     seen[key] = true
   end
-  local level = without_strays(docs, recursion.part.member, seen)
+  local level = docs
   for _ = 1, recursion.levels do
     local keys, rest = join_keys_in(level, recursion, seen), nil
     if #keys == 0 then
@@ -153,7 +140,6 @@ local function add_further_levels(shard, docs, recursion)
     if #rest > 0 then
       break
     end
-    level = without_strays(level, recursion.part.member, seen)
     for _, key in ipairs(keys) do
       followed[#followed + 1] = key
     end

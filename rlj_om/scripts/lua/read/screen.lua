@@ -1,6 +1,7 @@
 -- Drops the rows whose one field plainly has none of the wanted values, so that they need not go to the client.
 --
--- A screen is {field, values, is_text}. The values are texts between quotes, or else whole numbers, as JSON has them.
+-- A screen is {field, values, is_text, tests_every_row}. The values are texts between quotes, or else whole numbers, as
+-- JSON has them. With `tests_every_row` it is never given up, so that a lookup gives the same rows at each run.
 -- A row is kept if its field is missing or spelt in any other way, such as with an escape. The client then decides.
 --
 -- Expects in scope, or includes:
@@ -44,8 +45,8 @@ local function screened_fetch(screen)
     return docs
   end
 
-  local function fetch_then_drop(shard, keys, first, last)
-    local docs, member = fetch_rows(shard, keys, first, last), '"' .. screen.field .. '":'
+  local function fetch_then_drop(shard, keys, first, last, named)
+    local docs, member = fetch_rows(shard, keys, first, last, named), '"' .. screen.field .. '":'
     for i = 1, #docs do
       local doc = docs[i]
       local at = doc and find(doc, member, 1, true)
@@ -59,7 +60,8 @@ local function screened_fetch(screen)
 
   return function(shard, ...)
     local keeps_most = tested >= KEYS_TO_JUDGE_BY and kept > tested / 2
-    local fetch = not shard.row_prefix and fetch_then_drop or keeps_most and fetch_rows or fetch_field_first
+    local fetches_whole_rows = screen.tests_every_row or not shard.row_prefix
+    local fetch = fetches_whole_rows and fetch_then_drop or keeps_most and fetch_rows or fetch_field_first
     return fetch(shard, ...)
   end
 end

@@ -247,6 +247,19 @@ local function range_of_keys(part)
   return filtered({ op = 'query', query = text, terms = 1 }, part)
 end
 
+-- Has the part that reads a query's rows, if there is one, drop those that lie between the keys[first..last] of a
+-- `match` part, which are sorted. A transaction would otherwise recheck those rows too. Returns the first part.
+local function only_of_keys(rows, part, first, last)
+  local keys = part.keys
+  if rows and part.member and keys[last] - keys[first] > last - first then
+    rows.screen = { field = part.member, values = {}, tests_every_row = true }
+    for i = first, last do
+      rows.screen.values[i - first + 1] = keys[i]
+    end
+  end
+  return rows
+end
+
 -- Reads one row for each key that has any, as a step. A key whose one row has expired is looked up again, in full.
 local function one_of_each(shard, part, page)
   local first = part.from or 1
@@ -275,8 +288,9 @@ local function one_of_each(shard, part, page)
   return last == #part.keys, #again > 0 and { op = 'match', field = part.field, text = part.text, keys = again } or nil
 end
 
--- Lists the next rows of a part {field, keys, text, one, width, filter, in_set}: those whose field is one of these
--- integers or texts. `in_set` is a part that finds our own rows in a sorted set, where scattered keys cost much less.
+-- Lists the next rows of a part {field, member, keys, text, one, width, filter, in_set}: those whose field is one of
+-- these integers or texts. `member` is the field's name in a document, if it is at the top level there.
+-- `in_set` is a part that finds our own rows in a sorted set, where scattered keys cost much less.
 -- `width` is how many keys go in one query. It shrinks until their matches fit in a page.
 -- With `text` the keys are texts, and with `one` any single row for each key will do.
 function run_step.match(shard, part, page)
@@ -305,7 +319,10 @@ function run_step.match(shard, part, page)
     local span = may_use_one_range and not part.filter and range_of_keys(part)
     if span and not matches_more_than(shard, span, math.min(most, #keys * 2 * TERM_ROWS)) then
       span.few = true
-      return true, span
+      local fits, rows = list_matches(shard, span, most)
+      if fits then
+        return true, only_of_keys(rows, part, 1, #keys)
+      end
     end
     shard.reply.wasted_work = (shard.reply.wasted_work or 0) + (query_part.terms - 1) * TERM_ROWS
   end
@@ -322,7 +339,7 @@ function run_step.match(shard, part, page)
     part.width = math.min(2 * part.width, #keys)
   end
   part.from = last + 1
-  return last == #keys, rows
+  return last == #keys, only_of_keys(rows, part, first, last)
 end
 
 -- Estimates the rows of all the keys from those of the first query.
