@@ -1,6 +1,7 @@
 """Presents models as SQL tables, and finds tables and columns by name."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from enum import Enum
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -55,6 +56,14 @@ class TableColumn:
         self.indexed = bool(self.unique or self.parent or options.index or options.sortable)
         self.leads_an_index = self.is_indexed_after(set())
 
+    @property
+    def is_declared_as_category(self) -> bool:
+        """Whether its type, a foreign key, a rollup or its place in an index suggests that many rows share a value."""
+        python = table_of(self.table.model).source.column(*self.path).type.python
+        has_few_values = self.type.kind in ("bool", "date") or (isinstance(python, type) and issubclass(python, Enum))
+        leading_fields = [*(by for by, _ in self.table.rollups), *(paths[:-1] for paths in self.table.compound_indexes)]
+        return has_few_values or bool(self.parent) or any(self.path in paths for paths in leading_fields)
+
     def is_indexed_after(self, fixed: set[tuple[str, ...]]) -> bool:
         """Say whether an index has this column first, or after only fields whose paths are among `fixed`."""
         having_it = [paths for paths in self.table.compound_indexes if self.path in paths]
@@ -100,6 +109,11 @@ class ModelTable:
         declared = [[path.steps for path in index.paths] for index in table.meta_indexes if index.form == "compound"]
         return [*declared, [(name,) for name in table.key.names]] if len(table.key.names) > 1 else declared
 
+    @cached_property
+    def rollups(self) -> list[list[set[tuple[str, ...]]]]:
+        """For each rollup, the paths of the fields that it groups by, and of those that it sums."""
+        return [[{path.steps for path in paths} for paths in fields] for fields in table_of(self.model).rollup_fields]
+
     def is_identified_by(self, columns: Sequence[TableColumn]) -> bool:
         """Say whether no two rows have the same values in these columns, which hold a unique field or the whole key."""
         return any(column.unique for column in columns) or (bool(self.key) and set(self.key) <= set(columns))
@@ -113,6 +127,14 @@ class ModelTable:
             if last.path in paths and all(column.path in paths[: paths.index(last.path)] for column in fixed):
                 return True
         return False
+
+    def has_totals(self, by: Collection[TableColumn], summed: Collection[TableColumn]) -> bool:
+        """Say whether an index or a rollup has all that the counts and sums of groups by some columns need."""
+        grouping, needed = {column.path for column in by}, {column.path for column in (*by, *summed)}
+        if any(grouping <= own_by and needed <= own_by | own_summed for own_by, own_summed in self.rollups):
+            return True
+        indexes = [*([column.path] for column in by if column.indexed), *self.compound_indexes]
+        return needed == grouping and any(set(paths[: len(grouping)]) == grouping for paths in indexes)
 
     def appearance(self, number: int) -> Any:
         """Return the model for 0, and otherwise an alias of it. Aliases are kept, so that cached plans are found."""

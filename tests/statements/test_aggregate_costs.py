@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from decimal import Decimal
 from random import Random
 
 import pytest
@@ -34,6 +35,17 @@ STATEMENTS = [
     ("select lot from bid group by lot order by sum(amount) filter (where status = ?) desc, lot limit 3", 0),
     (f"select lot.id, count(amount) filter (where status = ?) {PARENTS} group by lot.id", LOTS),
     (f"select lot.id, sum(iif(status = ?, amount, 0)) {PARENTS} group by lot.id order by starts limit 5", 6),
+    ("select case when status = ? then 'a' else 'b' end as k, count(*), avg(amount) from bid group by k order by k", 0),
+    ("select lot % 3, count(amount), sum(amount) from bid where status = ? group by 1 having avg(amount) > 9", 0),
+    ("select lot / 7, min(amount), max(amount), 1.0 * count(*) / sum(count(*)) over () from bid group by 1", 2 * LOTS),
+    ("select length(status), count(*) filter (where lot > 4) from bid where lot % 2 group by 1 order by 2 limit 1", 0),
+    ("select upper(status), count(*), avg(amount) from bid where lot = 99 group by 1", 0),
+    ("select distinct lot / 10, coalesce(status, '') > 'm' from bid order by 1, 2", 0),
+    ("select reserve, status = ?, count(*) from bid join lot on lot.id = bid.lot group by 1, 2", LOTS),
+    (f"select reserve / 2, status is null, count(*), count(amount), avg(amount) {PARENTS} group by 1, 2", LOTS),
+    ("select lot > 4 as late, lot % 2, count(*) from bid where late group by 1, 2", 0),
+    (f"select status = ? as won, count(*) {PARENTS} and won where won group by 1", BIDS),
+    ("select lot % 3, buyer, max(amount) from bid group by 1", BIDS),
 ]
 
 
@@ -80,6 +92,25 @@ def test_statements_read_about_what_they_return(auction):
                 answer = rlj_om.sql(text, parameters, models=models)
             assert answer == oracle.execute(text, parameters).fetchall(), text
             assert calls[0].rows_read <= most_rows, text
+
+
+def test_regrouping_keeps_a_collation_and_exact_means(each_backend):
+    class Fee(each_backend.base(), index=True):
+        kind: str
+        name: str = Field(case_sensitive=False)
+        price: Decimal
+        stamp: int
+
+        class Meta:
+            indexes = [("kind", "name")]
+            rollups = [Rollup(by="kind", sum=("price", "stamp"))]
+
+    fees = [("x", "B", "0.10"), ("X", "a", "0.20"), ("X", "C", "0.60"), ("X", "c", "0.10")]
+    Fee.add(Fee(kind=kind, name=name, price=price, stamp=2**62) for kind, name, price in fees)
+    assert rlj_om.sql("select min(name) from fee group by upper(kind)", models=[Fee]) == [("a",)]
+    with rlj_om.trace() as calls:
+        means = rlj_om.sql("select avg(price), avg(stamp) from fee group by upper(kind)", models=[Fee])
+    assert (means, calls[0].rows_read) == ([(Decimal("0.25"), 2.0**62)], 0)
 
 
 def test_a_page_of_parents_reads_only_their_children(auction):

@@ -18,7 +18,7 @@ from rlj_om.schema.documents.keys import Key
 from rlj_om.schema.records import meta_indexes
 from rlj_om.schema.records.fields import declared_in, require_complete, type_of
 from rlj_om.schema.records.options import FieldOptions, is_stored
-from rlj_om.schema.records.record import EACH, Index, OnDelete, Path, Rule, Shape, prefix_for_hashes
+from rlj_om.schema.records.record import EACH, Index, OnDelete, Path, Rule, Shape, prefix_for_hashes, rollup_paths
 from rlj_om.schema.tables.cache import Cache
 from rlj_om.schema.tables.constraints import ForeignKey
 from rlj_om.schema.tables.declared_rules import no_overlap_rules, unique_rules
@@ -434,3 +434,8 @@ class Table:
             paths = [path_of(name, "a foreign key") for name in key.fields]
             wanted.append(meta_indexes.compound(paths, self.shape.key))
         return (*wanted, *meta_indexes.rollups(self.name, self.meta.rollups, path_of))
+
+    @property
+    def rollup_fields(self) -> list[tuple[tuple[Path, ...], tuple[Path, ...]]]:
+        """Return, for each rollup, the fields that it groups by and those that it sums."""
+        return [rollup_paths(index) for index in self.meta_indexes if index.form == "rollup"]

@@ -33,6 +33,7 @@ def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> l
                 with suppress(QueryError):
                     reads.append(per_row.with_subqueries(core, source))
             with suppress(QueryError):
-                require(len(core.sources) == 1 or core not in wanted)  # a page of a join is better read in order
+                # A page of a join, or of distinct values, is better read in order.
+                require((len(core.sources) == 1 and core.aggregates) or core not in wanted)
                 reads.append(partial_totals.totals_by_key(core, order))
     return reads

@@ -1,0 +1,61 @@
+"""Finds the table whose groups, from an index or a rollup, can be regrouped by the values that a SELECT computes.
+
+In `select upper(state), count(*) from sale group by 1`, SQLite needs only the count for each `state`.
+"""
+
+from typing import Any
+
+from rlj_om.statements.pushdown.split import is_lookup
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import FromSource, FunctionCall, OrderingTerm, SelectCore, SourceColumn
+from rlj_om.statements.syntax.tree import column_of, columns_in, outer_sources, same_expression, walk
+from rlj_om.statements.tables import TableColumn
+
+
+def table_to_regroup(core: SelectCore, order: list[OrderingTerm]) -> FromSource | None:
+    """Return a table that may have stored totals for all that a core wants of it, if the core computes its keys."""
+    keys = core.group or [result.node for result in core.results if core.distinct and not core.grouped]
+    if all(map(column_of, keys)) or _has_bare_column([core.results, core.having, order], keys, core.aggregates):
+        return None
+    aggregated = outer_sources(core.aggregates)
+    tables = [source for source in core.sources if aggregated <= {source} and _has_stored_totals(source, core, keys)]
+    # Of several, a child has more rows to spare than its parent.
+    return max(tables, key=lambda source: any(field.parent for field in _fields_in(core, source)), default=None)
+
+
+def may_have_few_values(column: SourceColumn, core: SelectCore) -> bool:
+    """Say whether a column looks like a category. Groups of a row or two each would cost more than the rows do.
+
+    It does if the core groups by it or asks for particular values of it, or if its table's declaration suggests so.
+    """
+    subjects = [item.base for item in walk(core) if isinstance(item, nodes.CaseExpression) and item.base]
+    subjects += [operand for item in walk(core) if is_lookup(item) for operand in item.operands]
+    is_used_as_category = column in map(column_of, (*subjects, *core.group))
+    return is_used_as_category or bool(column.table_column and column.table_column.is_declared_as_category)
+
+
+def _has_bare_column(uses: Any, keys: list[nodes.Expression], aggregates: list[nodes.Expression]) -> bool:
+    """Say whether a column is used outside the keys and the aggregates, and so has its value from just one row."""
+    settled = {item for item in walk(uses) if any(same_expression(item, key) for key in keys)}.union(aggregates)
+    return any(isinstance(item, nodes.ColumnReference) and item not in settled for item in walk(uses, settled))
+
+
+def _fields_in(tree: Any, source: FromSource) -> set[TableColumn]:
+    """Return those of a source's fields that a tree refers to."""
+    return {column.table_column for column in columns_in(tree) if column.source is source and column.table_column}
+
+
+def _has_stored_totals(source: FromSource, core: SelectCore, keys: list[nodes.Expression]) -> bool:
+    """Say whether indexes or a rollup have a source's aggregates by all the fields that the core otherwise uses."""
+
+    def fields_under(*names: str) -> set[TableColumn]:
+        calls = [call for call in core.aggregates if isinstance(call, FunctionCall) and call.name in names]
+        return _fields_in(calls, source)
+
+    shared = _fields_in([keys, core.where, [other.on for other in core.sources]], source)
+    if not (source.table and shared) or source.table.is_identified_by(list(shared)):
+        return False
+    summed = fields_under("sum", "avg") | {field for field in fields_under("count") if field.nullable}
+    paths = {field.path for field in shared}
+    has_extremes = all(field.is_indexed_after(paths) for field in fields_under("min", "max") - shared)
+    return has_extremes and source.table.has_totals(shared, summed)
