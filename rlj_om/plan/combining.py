@@ -20,7 +20,7 @@ from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Params
 from rlj_om.expr.logic import conjuncts
 from rlj_om.expr.nodes import Or, Predicate
-from rlj_om.plan.matching import IndexMatch, index_label, index_matches
+from rlj_om.plan.matching import IndexMatch, index_label, index_matches, single_column_match
 from rlj_om.plan.restrictions import RANGES, Restriction, restrictions
 from rlj_om.schema.tables.table import Source
 
@@ -102,13 +102,29 @@ def _through_own_index(store: Store, conditions: Sequence[Predicate]) -> Combine
     )
 
 
+def item_matches(store: Store, conditions: Sequence[Predicate]) -> Iterator[IndexMatch]:
+    """Yield a match for each test that asks an indexed list for an item. A row may have several entries in its spans.
+
+    The size of such an index cannot show that another library has left it wrong, so none may be able to write the rows.
+    """
+    for test in [] if store.shares_rows else restrictions(conditions, "==", "in"):
+        if test.column.many and (match := single_column_match(store, test.column, [test.condition])):
+            yield match
+
+
+def spans_as_key_set(match: IndexMatch, params: Params) -> dict[str, Any]:
+    """Return the key set of the rows in one match's spans."""
+    of_items = {"is_of_items": True} if match.columns[0].many else {}
+    return {"index": match.index.name, "spans": match.spans(params), **of_items}
+
+
 def _key_set(member: Combination | IndexMatch, params: Params) -> dict[str, Any]:
     """Return a key set as lua/lookups/key_sets.lua takes it.
 
     That is {index, spans} for one index, or {all} or {any} with a list of key sets to intersect or unite.
     """
     if isinstance(member, IndexMatch):
-        return {"index": member.index.name, "spans": member.spans(params)}
+        return spans_as_key_set(member, params)
     sets = [_key_set(inner, params) for inner in member.members]
     return sets[0] if len(sets) == 1 else {"all" if member.needs_all else "any": sets}
 
@@ -118,7 +134,8 @@ def _through_sorted_sets(store: Store, source: Source, conditions: Sequence[Pred
 
     def leaves_for(some: Sequence[Predicate]) -> list[tuple[IndexMatch, Sequence[Predicate]]]:
         chosen: list[tuple[IndexMatch, Sequence[Predicate]]] = []
-        for match in sorted(index_matches(store, source, some), key=lambda match: -len(match.serves)):
+        matches = (*index_matches(store, source, some), *item_matches(store, some))
+        for match in sorted(matches, key=lambda match: -len(match.serves)):
             if set(match.serves) - {test for _, served in chosen for test in served}:
                 chosen.append((match, match.serves))
         return chosen

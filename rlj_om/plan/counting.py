@@ -8,6 +8,7 @@ these constants cannot be counted in the index.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlj_om.backends.commands import KEYS_IN_A_PART
@@ -15,9 +16,9 @@ from rlj_om.backends.lookups import Counted
 from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import columns_in
-from rlj_om.plan.combining import combined_indexes
+from rlj_om.plan.combining import combined_indexes, item_matches, spans_as_key_set
 from rlj_om.plan.logical import Scan
-from rlj_om.plan.matching import exclusion_matches, index_label, index_matches
+from rlj_om.plan.matching import IndexMatch, exclusion_matches, index_label, index_matches
 from rlj_om.plan.restrictions import allowed_values
 from rlj_om.schema.tables.table import Column
 
@@ -28,6 +29,11 @@ class IndexCounter(NamedTuple):
     description: str
     counted: Callable[[Params, Sequence[Any]], Counted | None]  # an item for each of a join's keys
     batch: int = KEYS_IN_A_PART
+
+
+def _rows_with_items(match: IndexMatch, params: Params, _keys: Sequence[Any]) -> Counted | None:
+    """Return a request to count the rows whose list has any of some items, or None if those are too many."""
+    return {"set": spans_as_key_set(match, params)} if match.most_spans(params) <= KEYS_IN_A_PART else None
 
 
 def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexCounter | None:
@@ -43,6 +49,8 @@ def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexC
     for match in (*index_matches(store, scan.source, scan.conditions, key), *exclusions):
         if match.serves_all_conditions:
             return IndexCounter(f"counts in {index_label(store, match.index.index)}", match.counted)
+    for match in item_matches(store, scan.conditions) if len(scan.conditions) == 1 and not key else ():
+        return IndexCounter(f"counts in {index_label(store, match.index.index)}", partial(_rows_with_items, match))
     ways = [] if key else combined_indexes(store, scan.source, scan.conditions)
     if whole := [way for way in ways if way.combination.is_whole]:
         return IndexCounter(

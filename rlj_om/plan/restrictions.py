@@ -16,6 +16,7 @@ AllowedValues = Callable[[Params, Any], Any]  # those that a column may have, gi
 
 EQUALITIES = ("==", "in", "null")
 RANGES = ("<", "<=", ">", ">=")
+EXCLUSIONS = ("!=", "not in", "not null")
 
 
 class Restriction(NamedTuple):

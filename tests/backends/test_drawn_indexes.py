@@ -63,6 +63,8 @@ class Market:
             return (column != None, f"{field} is not null", []) if ranged else (column == None, f"{field} is null", [])
         if ranged and field == "state" and value and self.chance.random() < 0.4:
             return column.startswith(value), "substr(state, 1, ?) = ?", [len(in_sql(value)), in_sql(value)]
+        if ranged and self.chance.random() < 0.2 and (other := drawn_value(self.chance, field)) is not None:
+            return col(column).not_in([value, other]), f"{field} not in (?, ?)", [in_sql(value), in_sql(other)]
         if ranged:
             name = self.chance.choice(list(OPERATORS))
             return OPERATORS[name](column, value), f"{field} {name} ?", [in_sql(value)]
@@ -76,6 +78,8 @@ class Market:
         fixed = chance.randint(0, len(layout))
         tests = [self.condition(field, False) for field in layout[:fixed]]
         tests += [self.condition(field, True) for field in layout[fixed : fixed + 1] * chance.choice([0, 0, 1, 2])]
+        for field in layout[fixed + 1 :] if chance.random() < 0.4 else ():  # past a field that no equality holds
+            tests.append(self.condition(field, chance.random() < 0.7))
         tests += [self.condition(chance.choice(FIELDS), True)] if chance.random() < 0.1 else []
         sql = " and ".join(f"sale.{text}".replace("sale.substr", "substr") for _, text, _ in tests) or "1"
         return [test for test, _, _ in tests], sql, [v for _, _, values in tests for v in values], layout[fixed:]

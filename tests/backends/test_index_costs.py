@@ -89,6 +89,68 @@ def test_groups_and_joins_read_no_children(market, traffic):
     assert "from the rollup by shopid that sums price, units" in units.explain()
 
 
+def test_a_range_on_a_later_field_is_counted_in_each_group(market, traffic):
+    _, Sale = market
+    late = Sale.find(Sale.made >= sales.START.replace(day=11))
+    by_state = late.group_by(Sale.state).select(Sale.state, func.count()).sort_by("-state")
+    by_shop = late.where(Sale.made != sales.START.replace(day=12)).group_by(Sale.shopid).select(func.count())
+    for call, expected, most_rows in [
+        (by_state.all, [("b", 50), ("a", 50)], 2),
+        (by_state.limit(1).all, [("b", 50)], 1),
+        (by_shop.all, [(10,)] * 5, 5),
+        (late.where(Sale.state != "a").count, 50, 1),
+        (late.select(Sale.state).distinct().sort_by("state").all, [("a",), ("b",)], 2),
+    ]:
+        with rlj_om.trace() as calls:
+            assert cost(traffic, call)[:2] == (expected, 1)
+        assert calls[0].rows_read <= most_rows
+    with transaction():
+        Sale.get(500).update(made=sales.START)
+        Sale.get(1).update(made=sales.START.replace(day=12), state="c")
+        with rlj_om.trace() as calls:
+            assert by_state.all() == [("c", 1), ("b", 50), ("a", 49)]
+        assert calls[0].rows_read <= 6
+
+
+def test_rows_are_counted_by_the_items_of_a_list(each_backend):
+    tags, sizes = (list[str], Field(index=True)), (list[int], Field([], index=True))
+    Row = model(each_backend, each_backend.base(), tags=tags, sizes=sizes, side=(int, Field(index=True)))
+    rows = {n: (["a", "b", "a", "a\0"][n % 3 : n % 5], [n % 2, n % 3, 7][: n % 4], n % 2) for n in range(120)}
+
+    def save(*keys):
+        Row.add(Row(id=key, **dict(zip(("tags", "sizes", "side"), rows[key], strict=True))) for key in keys)
+
+    def assert_counts(most_rows):
+        most_rows = most_rows_by_text = most_rows if each_backend.backend == "buckets" else 2 * len(rows)
+        for tests, passes, allowed in [
+            ([Row.sizes == 1], lambda _, sizes, side: 1 in sizes, most_rows),
+            ([Row.sizes << [0, 1, 9]], lambda _, sizes, side: {0, 1} & {*sizes}, most_rows),
+            ([Row.tags == "a"], lambda tags, *_: "a" in tags, most_rows_by_text),
+            ([Row.tags << ["a", "b"]], lambda tags, *_: {"a", "b"} & {*tags}, most_rows_by_text),
+            ([Row.tags == "a", Row.tags == "b"], lambda tags, *_: {"a", "b"} <= {*tags}, most_rows_by_text),
+            ([Row.tags == "b", Row.side == 1], lambda tags, _, side: "b" in tags and side, most_rows_by_text),
+        ]:
+            expected = [key for key, row in sorted(rows.items()) if passes(*row)]
+            with rlj_om.trace() as calls:
+                assert Row.find(*tests).count() == len(expected)
+                assert Row.find(*tests).select(func.count()).all() == [(len(expected),)]
+            assert max(call.rows_read for call in calls) <= allowed
+            assert sorted(ids(Row.find(*tests))) == expected
+
+    save(*rows)
+    assert_counts(most_rows=0)
+    with transaction():
+        rows[500] = ["b", "a", "a"], [1, 1, 0], 1
+        save(500)
+        Row.delete(3)
+        del rows[3]
+        assert_counts(most_rows=4)
+    Row.get(500).expire(0.001)
+    del rows[500]
+    time.sleep(0.006)
+    assert_counts(most_rows=2 * len(rows))
+
+
 def test_the_ends_of_groups_cost_a_row_each(market, traffic):
     Shop, Sale = market
     first, last = sales.START, sales.START.replace(day=12)

@@ -14,7 +14,7 @@ from rlj_om.plan.summaries.base import (
 )
 from rlj_om.plan.summaries.circles import CircleSummary
 from rlj_om.plan.summaries.counts import CountSummary
-from rlj_om.plan.summaries.distinct_values import DistinctValuesSummary
+from rlj_om.plan.summaries.distinct_values import distinct_values_summaries
 from rlj_om.plan.summaries.group_ends import SummaryWithEnds
 from rlj_om.plan.summaries.kept_groups import KeptGroupsSummary
 from rlj_om.plan.summaries.rollups import RollupSummary
@@ -65,7 +65,7 @@ def _best_totals(store: Store, scan: Scan, usage: TableUsage, key: Column | None
         return counts
     if not whole:
         return None
-    of_whole_table = (*rollups, DistinctValuesSummary(store, scan, usage), CircleSummary(store, scan, usage))
+    of_whole_table = (*rollups, *distinct_values_summaries(store, scan, usage), CircleSummary(store, scan, usage))
     return next((summary for summary in of_whole_table if summary.usable), None)
 
 

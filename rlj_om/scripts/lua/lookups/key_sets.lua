@@ -6,7 +6,8 @@
 -- members from a low bound up to, but without, a high one.
 --
 -- A key set is "plain" if it has an `index`, the name of one sorted set. `all` is an intersection and `any` a union. To
--- probe is to ask whether given keys are in a set, without listing it.
+-- probe is to ask whether given keys are in a set, without listing it. A plain set `is_of_items` if its index is a
+-- list's. Each span is then one item, and a row may be in several.
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call
@@ -158,14 +159,22 @@ local function combine_keys(shard, set)
   return keys, effort.is_exact, MOST_KEYS - effort.keys_left
 end
 
+-- Tells whether a key set is plain and has no row twice, so that its size is its number of rows.
+local function has_rows_once(set)
+  return set.index and not (set.is_of_items and #set.spans > 2)
+end
+
 -- Returns the number of keys in a key set, or nil if too many would have to be gone through.
 -- The largest member of a union need not be listed: it is counted, and then the keys of the others that it lacks.
 local function count_keys(shard, set)
   most_rows_in(shard, set)
+  if has_rows_once(set) then
+    return set.size
+  end
   local largest, others = nil, {}
   if set.any and set.size > MOST_KEYS then
     for _, member in ipairs(set.any) do
-      if member.index and (not largest or member.size > largest.size) then
+      if has_rows_once(member) and (not largest or member.size > largest.size) then
         largest = member
       end
     end

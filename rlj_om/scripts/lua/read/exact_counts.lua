@@ -143,6 +143,9 @@ local function is_key_set_exact(shard, set)
       return false
     end
   end
+  if set.is_of_items then -- its size says nothing, and only this library can have written the table
+    return is_countable(shard)
+  end
   return not set.index or is_index_exact(shard, set.index, {})
 end
 

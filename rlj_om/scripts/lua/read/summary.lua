@@ -157,6 +157,54 @@ local function distinct_groups(shard, asked, changed, most_groups)
   return docs and { docs = docs, counts = counts } or nil
 end
 
+-- Returns a member of the group that begins with `prefix`, and how many there are, among those whose later fields are
+-- in the spans `asked.within`. It adds the ends of the spans that have any to `counted`.
+local function count_within_group(key, prefix, asked, changed, counted)
+  local sample, unchanged, size = nil, nil, 0
+  for i = 1, #asked.within, 2 do
+    local low, high = prefix .. asked.within[i], prefix .. asked.within[i + 1]
+    local rows = span_size(key, low, high)
+    if rows > 0 then
+      size = size + rows
+      counted[#counted + 1] = low
+      counted[#counted + 1] = high
+      unchanged = unchanged or unchanged_end(key, low, high, false, changed)
+      sample = unchanged or sample or members_at_end(key, low, high, false, 1)[1]
+    end
+  end
+  return sample, size
+end
+
+-- Returns what `distinct_groups` does, for a request that also has `within`: spans of the fields after the first
+-- `depth`, to which each group is narrowed. It skips from group to group, and leaves out those with no such member.
+local function narrowed_groups(shard, asked, changed, most_groups)
+  local key, firsts, counts, counted, groups = shard.prefix .. asked.index, {}, {}, {}, 0
+  for i = 1, #asked.spans, 2 do
+    local low, high = asked.spans[i], asked.spans[i + 1]
+    while #counts ~= asked.most do
+      local member = members_at_end(key, low, high, asked.reverse, 1)[1]
+      if not member then
+        break
+      elseif groups == most_groups then
+        return nil
+      end
+      local prefix = tie_prefix(member, asked.depth)
+      local sample, size = count_within_group(key, prefix, asked, changed, counted)
+      if sample then
+        firsts[#firsts + 1], counts[#counts + 1] = sample, size
+      end
+      if asked.reverse then
+        high = prefix
+      else
+        low = after_prefix(prefix)
+      end
+      groups = groups + 1
+    end
+  end
+  local docs = is_index_exact(shard, asked.index, asked.any and {} or counted) and fetch_member_rows(shard, firsts)
+  return docs and { docs = docs, counts = counts } or nil
+end
+
 -- Returns the rows that have changed since the read began, as they are now, joined as one text.
 -- The client needs them to turn their groups' figures back to that instant. `keys` are the changes that it knew of,
 -- and `is_listed` has each of them.
@@ -182,6 +230,16 @@ local function most_groups_to_seek(shard, asked)
   return math.min(math.max(math.floor(rows / (ROWS_PER_SEEK * seeks_per_group)), FEW_GROUPS), MOST_GROUPS)
 end
 
+-- Returns how many groups a request with `within` may go through, before reading their rows, or those of the lookup
+-- `rival`, costs less. The request may set a lower limit, `most_groups`.
+local function most_groups_to_narrow(shard, asked)
+  local rows = spans_size(shard.prefix .. asked.index, asked.spans)
+  rows = math.min(rows, asked.rival and lookup_size(shard, asked.rival) or rows)
+  local seeks_per_group = 1 + #asked.within / 2
+  local affordable = math.max(math.floor(rows / (ROWS_PER_SEEK * seeks_per_group)), FEW_GROUPS)
+  return math.min(affordable, asked.most_groups or MOST_GROUPS, math.floor(2 * MOST_GROUPS / seeks_per_group))
+end
+
 -- Returns a SummaryReply for one of the requests above or one for `count_rows`, or false if indexes cannot answer.
 -- The reply also has `unsettled`, the changed rows, and `unconfirmed`, the rows whose existence may still be in doubt.
 -- If the request `takes_foreign_rows`, the figures may leave out `foreign_rows`, which other libraries have added.
@@ -203,6 +261,8 @@ local function summarize(shard, asked)
   elseif asked.circle then
     --#include read/circles
     summary = rows_in_circle(shard, asked)
+  elseif asked.within then
+    summary = narrowed_groups(shard, asked, changed, math.min(most_groups, most_groups_to_narrow(shard, asked)))
   elseif asked.depth then
     summary = distinct_groups(shard, asked, changed, most_groups)
   else
