@@ -17,9 +17,10 @@ from rlj_om.statements import inference, queries, types
 from rlj_om.statements.binding.binder import Binder
 from rlj_om.statements.binding.constants import StatementConstants
 from rlj_om.statements.limits import StatementBudget, StatementLimits
-from rlj_om.statements.pushdown import batches, first_rows, loading, paging, selects, split, windows
+from rlj_om.statements.pushdown import batches, extremes, first_rows, loading, paging, selects, split, windows
 from rlj_om.statements.pushdown.computed import ComputedFilter
 from rlj_om.statements.pushdown.filters import Pushdown, push_down
+from rlj_om.statements.pushdown.flattening import flatten_subqueries
 from rlj_om.statements.pushdown.outer_joins import make_left_joins_inner
 from rlj_om.statements.pushdown.verbatim import VerbatimStatement
 from rlj_om.statements.queries import Parameters
@@ -220,6 +221,8 @@ class SqlitePlan(StatementPlan):
             if self.trial and self.trial.source is source:
                 outcome = "settle the answer" if self.trial.empty_answer else "fill the limit"
                 lines.append(f"  Or only the first {self.trial.first_rows.most:,} rows, if those {outcome}")
+            if read.at_extremes:
+                lines.append("  Or only the rows that have their group's extreme, if few groups are read first")
             if read.recursion:
                 found_by, leads_to = read.fields[read.recursion.found_by], read.fields[read.recursion.leads_to]
                 lines.append(f"  Or only the rows whose {found_by} is a {leads_to} so far, a level at a time")
@@ -293,6 +296,7 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
     select = Binder(tables, constants, evaluate, len(text)).select(parsed.select, None, {})
     names, result_types = _names(select.cores[0].results), select.types
     if use_planner:
+        flatten_subqueries(select)
         make_left_joins_inner(select)
         windows.sort_by_ranked_columns(select)
     query = split.as_single_query(select) if use_planner else None
@@ -304,7 +308,9 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
         # The planner's sums do not tell whether SQLite's would be integers or floats.
         may_push_selects = use_planner and not inference.writes_calculated_decimal(select)
         wanted = paging.wanted_rows(select) if use_planner else {}
+        matches = extremes.find(select) if may_push_selects else []
         pushdown = push_down(select, selects.push_down_selects(select, wanted) if may_push_selects else [])
+        extremes.add_to_reads(matches, pushdown)
         if use_planner:
             first_rows.keep_to_first_rows(select, pushdown, wanted)
         trial = first_rows.first_trial(select, pushdown) if use_planner else None
@@ -314,7 +320,8 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
         chosen.trial = trial
         chosen.render_filters(renderer)
         chosen.check()
-        constants.variables.forget_unused_tests([read.query for read in pushdown.reads.values()])
+        planned = [read.query for read in pushdown.reads.values()] + [match.query for match in matches]
+        constants.variables.forget_unused_tests(planned)
     chosen.ordered, chosen.explains = bool(select.order), bool(parser.opening(text).explain)
     chosen.result_kinds = [sql_type.kind for sql_type in result_types]
     chosen.variables = constants.variables

@@ -72,6 +72,11 @@ def selected(query: Rows[Any]) -> list[Expr]:
     return [Expr(term) for term in query._spec.select if not isinstance(term, Source)]
 
 
+def conditions_of(query: Rows[Any]) -> list[Condition]:
+    """Return the conditions of a query's WHERE."""
+    return [Condition(node) for node in query._spec.where]
+
+
 def rejects_null(condition: Condition) -> bool:
     """Say whether a condition is never true where all of its fields are NULL."""
     return any(logic.rejects_null(condition._node, source) for source in nodes.sources_in(condition._node))
@@ -188,12 +193,17 @@ def first_of_each_group(
     return Condition(logic.combine(nodes.Or, [is_first, *in_no_group]))
 
 
+def most_groups_to_seek(table_size: float) -> int:
+    """Return for how many groups of a table a seek each costs less than reading their rows."""
+    return min(max(int(table_size) // _ROWS_WORTH_A_SEEK, _FEW_GROUPS), _MOST_GROUPS_IN_AN_INDEX)
+
+
 def _has_too_many_groups_to_seek(
     query: Rows[Any], columns: tuple[nodes.Term, ...], snapshot: OptionalSnapshot
 ) -> Op[bool]:
     """Tell whether reading a query's rows costs less than a seek for each group. It lists only enough to tell."""
     [table_size] = (yield from sizes([query._spec.root.table.model], snapshot)).values()
-    most_groups = min(max(int(table_size) // _ROWS_WORTH_A_SEEK, _FEW_GROUPS), _MOST_GROUPS_IN_AN_INDEX)
+    most_groups = most_groups_to_seek(table_size)
     catalog, bound = query.limit(most_groups + 1)._bound_query(group=columns, select=columns)
     return len((yield from answers.rows(catalog, bound._replace(snapshot=snapshot)))) > most_groups
 

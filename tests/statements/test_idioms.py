@@ -1,6 +1,7 @@
 """The usual ways to write a report in SQL read about as few rows as the query API does, and agree with SQLite."""
 
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from decimal import Decimal
 from random import Random
@@ -9,7 +10,6 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, Rollup
-from tests.support.statements import same_as_sqlite
 
 METERS, READINGS = 20, 900
 OWN = "from reading where meter = m.id"
@@ -50,6 +50,34 @@ TOTALS = [
     ("select value, (select sum(cost) from reading where meter = value) from json_each('[1, \"2\", 99, null]')", 0),
     ("select id, (select count(*) + 0 from reading where kind = m.id) from meter m", None),
 ]
+NAMED_STEPS = [
+    ("with a as (select * from reading where kind = 'a') select count(*) from a", 5),
+    ("select m, sum(c) from (select meter as m, cost as c, at from reading) group by m", 0),
+    (
+        "with a(m, c) as (select meter, cost from reading), b as (select * from a where m > ?)"
+        " select m, sum(c) from b group by m",
+        0,
+    ),
+    (
+        "with a as (select * from reading where kind = 'a')"
+        " select m.id, count(a.id) from meter m left join a on a.meter = m.id group by m.id",
+        3 * METERS,
+    ),
+    (f"select site, count(id) from (select site, r.id from {JOINED} where site < 2) group by site", METERS),
+    ("select m.id, t.one from meter m left join (select meter, 1 as one from tag) t on t.meter = m.id", None),
+    ("select m.id, t.id from (select * from tag where id > 1) t right join meter m on t.meter = m.id", None),
+    (f"select tag.id, j.id from tag left join (select r.* from {JOINED} where at = 3) j on j.meter = tag.meter", None),
+    ("with t as (select * from tag where id < 3) select a.id, b.id from t a join t b using (meter)", None),
+    (
+        "with t as (select * from tag where id > 1) select (select count(*) from t where meter = m.id) from meter m",
+        None,
+    ),
+]
+
+
+def as_multiset(rows):
+    """SQLite has floats for Decimals."""
+    return Counter(tuple(round(float(x), 9) if isinstance(x, Decimal | float) else x for x in row) for row in rows)
 
 
 class Meters:
@@ -105,10 +133,9 @@ class Meters:
     def check(self, text, most_rows):
         """Compare a statement's answer with SQLite's. One with a parameter is run again, on the first's plan."""
         for parameters in ([1], [70]) if "?" in text else ([],):
-            expected = same_as_sqlite(text, self.models, self.oracle, parameters)
             with rlj_om.trace() as calls:
                 answer = rlj_om.sql(text, parameters, models=self.models)
-            assert sorted(map(repr, map(tuple, answer))) == sorted(map(repr, expected)), text
+            assert as_multiset(answer) == as_multiset(self.oracle.execute(text, parameters)), text
             assert most_rows is None or calls[0].rows_read <= most_rows, text
 
 
@@ -119,5 +146,5 @@ def meters(each_backend):
 
 
 def test_idioms_read_about_what_they_return(meters):
-    for text, most_rows in (*UNMATCHED, *TOTALS):
+    for text, most_rows in (*UNMATCHED, *TOTALS, *NAMED_STEPS):
         meters.check(text, most_rows)

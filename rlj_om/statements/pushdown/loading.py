@@ -1,6 +1,6 @@
 """Fills SQLite's tables from one snapshot. The most selective is read first, so that its keys can narrow the others."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -73,6 +73,8 @@ class TableLoader:
         self._measured_rows: dict[FromSource, float] = {}  # that the indexes name for the reads' own conditions
         self.cut_short: set[FromSource] = set()  # the reads that may have more rows than their first
         self._waiting = list(self.reads.values())
+        self._rows_fetched: Counter[FromSource] = Counter()
+        self._unwanted_targets: set[SourceColumn] = set()  # the columns that no key filter is to narrow
         self._keys: dict[SourceColumn, set[Any]] = {}
         self._columns_with_null: set[SourceColumn] = set()  # of those in `_keys`
         # For each table, the key filters of the reads that had no other filter. It has all the rows that they allow.
@@ -103,7 +105,18 @@ class TableLoader:
             ready = [read for read in self._waiting if waiting.isdisjoint(self._prerequisites(read))]
             read = min(ready or self._waiting, key=self._cost)
             self._waiting.remove(read)
-            yield from self._load(read, snapshot)
+            yield from self._load(self._at_extremes(read), snapshot)
+
+    def _at_extremes(self, read: RedisRead) -> RedisRead:
+        """Return a read kept to the rows that have their group's extreme, if those groups have proved to be few."""
+        if not read.at_extremes or read.first_rows or read.recursion:
+            return read
+        query, groups, compared = read.at_extremes
+        if not 0 < self._rows_fetched[groups] <= queries.most_groups_to_seek(self.sizes.get(read.models[0], 0)):
+            return read
+        if not read.narrowable_columns[compared].leads_an_index:  # each of its values would be sought in every group
+            self._unwanted_targets.add(compared)
+        return replace(read, query=read.query.where(*queries.conditions_of(query)), filtered=True)
 
     def _measure_filtered_reads(self, snapshot: queries.OptionalSnapshot) -> Op[None]:
         """Ask how many rows each filtered table has, if there are several to start from. A guess is often far out."""
@@ -159,7 +172,7 @@ class TableLoader:
         known = [(link.target, link.supplier, "=", self._keys.get(link.supplier)) for link in usable]
         known += [(item.target, None, item.operator, values) for item, values in self._computed_values.items()]
         for target, supplier, operator, keys in known:
-            if target.source is read.source and keys is not None:
+            if target.source is read.source and keys is not None and target not in self._unwanted_targets:
                 selectivity = len(keys) / max(self._estimated_distinct_values(target, supplier), 1)
                 if operator != "=" and keys:
                     selectivity = OPEN_RANGE
@@ -185,6 +198,8 @@ class TableLoader:
         size = self.sizes.get(read.models[0], 0)
         by_keys = [size * item.selectivity for item in self._key_filters(read) if item.indexed]
         rows = min([self._measured_rows.get(read.source, size * read.selectivity), *by_keys])
+        if any(other.at_extremes and other.at_extremes.groups is read.source for other in self._waiting):
+            rows = min(rows, queries.most_groups_to_seek(size))  # an index gives it a row for each group
         most = read.first_rows.most if read.first_rows and not read.first_rows.group else read.most_rows
         return min(rows, most or rows)
 
@@ -231,6 +246,7 @@ class TableLoader:
 
         def take_page(rows: list[Any]) -> Op[None]:
             """Collect the keys in a page of rows, and insert the rows if they are needed."""
+            self._rows_fetched[read.source] += len(rows)
             if rows:
                 values = list(zip(*rows, strict=True))
                 for column, collected in list(keys.items()):
@@ -325,7 +341,7 @@ class TableLoader:
         targets = {item.target.source for item in self.links}
         targets |= {item.target.source for item in (*self._pending_filters, *self._computed_values)}
         return any(
-            self.names[read.source] == name and not read.filtered and read.source not in targets
+            self.names[read.source] == name and not (read.filtered or read.at_extremes) and read.source not in targets
             for read in self._waiting
         )
 

@@ -11,10 +11,11 @@ from rlj_om.api.expressions.terms import Condition
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries, types
 from rlj_om.statements.inference import constant, has_affinity, is_field
-from rlj_om.statements.pushdown.origins import is_never_padded
+from rlj_om.statements.pushdown.filters import equalities
+from rlj_om.statements.pushdown.origins import has_simple_joins
 from rlj_om.statements.pushdown.outer_joins import keeps_only_padded_rows
 from rlj_om.statements.pushdown.split import RedisRead, all_of, is_faster_in_sqlite, models_in
-from rlj_om.statements.pushdown.translate import QueryTranslator, require
+from rlj_om.statements.pushdown.translate import QueryTranslator, picks_rows, require
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, ResultColumn, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import conjuncts, has_subquery, outer_sources, walk
@@ -23,11 +24,11 @@ from rlj_om.statements.syntax.tree import conjuncts, has_subquery, outer_sources
 def with_subqueries(core: SelectCore, source: FromSource) -> RedisRead:
     """Return a read of one of a core's tables that runs its correlated subqueries, and take those out of the core.
 
-    A test that WHERE requires becomes a condition of the read. If the core has no other table, any other subquery
+    A test that WHERE or ON requires becomes a condition of the read. If the core has no other table, any other subquery
     becomes one more column.
     """
     is_alone = core.sources == [source]
-    require(source.table and is_never_padded(source, core))
+    require(source.table and has_simple_joins(core))
     require(not (is_alone and is_faster_in_sqlite(core, has_limit=False, order=[])))
     # A recursive step reads its table a level at a time, which needs the plain table.
     require(not any(other.common_table and other.common_table.recursive for other in core.sources))
@@ -45,7 +46,7 @@ def with_subqueries(core: SelectCore, source: FromSource) -> RedisRead:
     models = models_in([source, *tests, *unmatched, *results])
     read = RedisRead(source, query, models, {}, filtered=bool(tests or unmatched))
     read.subquery_columns = [_as_column(subquery, source) for subquery in results]
-    core.where = all_of(remaining)
+    core.where, source.on = all_of(remaining), all_of([node for node in conjuncts(source.on) if node not in tests])
     for joined in unmatched:  # none of the rows that are read has a match, so SQLite needs no row of these tables
         joined.on = _met_by_no_row(joined)
     source.table = None  # its rows are no longer all those that another appearance of the table may need
@@ -55,26 +56,42 @@ def with_subqueries(core: SelectCore, source: FromSource) -> RedisRead:
 def _tests_with_subqueries(
     core: SelectCore, source: FromSource, translator: QueryTranslator
 ) -> dict[Expression, Condition]:
-    """Translate the conditions of WHERE that look a row of the source up in a subquery, if Redis does that better."""
+    """Translate the conditions that look a row of the source up in a subquery, if Redis does that better."""
+    # WHERE also tests the rows that a left join has padded, which no read has.
+    required = [*conjuncts(source.on), *([] if source.join == "LEFT" else conjuncts(core.where))]
+    translator.stand_ins = _equal_columns(required, source, core)
     tests = {}
-    for node in conjuncts(core.where):
+    for node in required:
         match node:
             case nodes.LogicalNot(nodes.ExistsSubquery() | nodes.Membership(_, [nodes.SubqueryRows()])):
                 is_better_in_redis = True
             case nodes.ExistsSubquery():  # in a join, the subquery's keys may be the way to all the other tables
                 is_better_in_redis = len(core.sources) == 1
             case _:
-                is_better_in_redis = False
-        if is_better_in_redis and outer_sources(node) == {source}:
+                is_better_in_redis = picks_rows(node)
+        if is_better_in_redis and source in outer_sources(node):
             with suppress(QueryError):
                 tests[node] = translator.condition(node)
     return tests
 
 
+def _equal_columns(
+    conditions: list[Expression], source: FromSource, core: SelectCore
+) -> dict[SourceColumn, SourceColumn]:
+    """Return the source's column for each column of a core's other sources that the conditions make the very same."""
+    pairs = [pair for node in conditions for sides in equalities(node) for pair in (sides, sides[::-1])]
+    return {
+        other: own
+        for own, other in pairs
+        if own.source is source and other.source in core.sources and other.table_column
+        if own.type is other.type and own.type.kind in ("int", "text") and not own.type.key
+    }
+
+
 def _missing_matches(core: SelectCore, source: FromSource, translator: QueryTranslator) -> dict[FromSource, Condition]:
     """Return, for each table that is left-joined to the source only to find the rows with no match, that condition."""
     tests = {}
-    for joined in core.sources:
+    for joined in core.sources if source.join != "LEFT" else ():
         if keeps_only_padded_rows(core, joined) and outer_sources(joined) == {source}:
             with suppress(QueryError):
                 tests[joined] = translator.has_no_match(joined)

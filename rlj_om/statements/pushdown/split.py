@@ -41,6 +41,14 @@ class FirstRows(NamedTuple):
     tie_columns: Sequence[SourceColumn] = ()  # rows that agree in these are read all together, or not at all
 
 
+class RowsAtExtremes(NamedTuple):
+    """A query for the only rows of a table that can count, which pays if the read of `groups` has given few rows."""
+
+    query: Any
+    groups: FromSource
+    compared: SourceColumn  # with each group's extreme
+
+
 @dataclass(eq=False)
 class RedisRead:
     """A query whose results SQLite has as a source's rows."""
@@ -57,6 +65,7 @@ class RedisRead:
     selectivity: float = 1.0  # a guess at how much of its table it has to fetch
     recursion: Recursion | None = None  # where it is the table that a recursive step joins
     first_rows: FirstRows | None = None
+    at_extremes: RowsAtExtremes | None = None  # where it is matched with each group's `max` or `min`
     # If given, longer batches follow `first_rows` until this many rows pass `sqlite_conditions`.
     rows_to_pass: int | None = None
     is_page_of_groups: bool = False  # the query can stop after its first groups, and has left HAVING to SQLite
@@ -77,6 +86,8 @@ class RedisRead:
             sqlite_conditions=list(map(bindings.substituted, self.sqlite_conditions)),
             recursion=self.recursion and self.recursion.with_values(bindings),
         )
+        if self.at_extremes:
+            read.at_extremes = self.at_extremes._replace(query=bindings.query(self.at_extremes.query))
         read.fields = self.fields | read.subquery_fields()
         return read
 

@@ -62,9 +62,11 @@ class QueryTranslator:
     def __init__(self, field: Callable[[SourceColumn], Expr | None] | None = None) -> None:
         self._models: dict[FromSource, Any] = {}  # each source's model, or an alias of it
         self._field = field or self._own_field
+        self.stand_ins: dict[SourceColumn, SourceColumn] = {}  # for columns that it does not read, ones equal to them
 
     def _own_field(self, column: SourceColumn) -> Expr | None:
         """Return the model's field for a column, or None if this query does not read its source."""
+        column = self.stand_ins.get(column, column)
         return (
             column.table_column.of(self._models[column.source])
             if column.table_column and column.source in self._models
@@ -283,7 +285,7 @@ class QueryTranslator:
             case nodes.ComparisonOperation(operator, nodes.RowValue(lefts), nodes.RowValue(rights)):
                 require(len(lefts) == len(rights))
                 return self.condition(row_comparison(operator, lefts, rights), negated)
-            case nodes.ComparisonOperation("=", left, right) if _is_key_from(left, right) or _is_key_from(right, left):
+            case nodes.ComparisonOperation("=", left, right) if picks_rows(node):
                 test = self.result(left) == self.result(right)
             case nodes.ComparisonOperation(operator, nodes.ColumnReference() as left, nodes.ScalarSubquery(select)):
                 require(not outer_sources(select) and _compare_plainly(left, node.right))
@@ -482,13 +484,21 @@ def _compare_plainly(left: Expression, right: Expression) -> bool:
     return left.type is right.type and comparable(left.type) and not (left.type.collation or left.type.key)
 
 
-def _is_key_from(subject: Expression, other: Expression) -> bool:
-    """Say whether a unique field is compared with a subquery on other sources' rows, as in a join to a latest child."""
-    column = column_of(subject)
-    if not (column and column.table_column and column.table_column.unique and isinstance(other, nodes.ScalarSubquery)):
+def picks_rows(node: Expression) -> bool:
+    """Say whether a condition equates a field with a correlated subquery, as `at = (select max(at) ...)` does.
+
+    The planner can then work the subquery out for each parent or group, and look up the rows that have its value.
+    """
+    if not (isinstance(node, nodes.ComparisonOperation) and node.operator == "="):
         return False
-    named = outer_sources(other)
-    return bool(named) and column.source not in named and _compare_plainly(subject, other)
+    subject, other = (
+        (node.left, node.right) if isinstance(node.right, nodes.ScalarSubquery) else (node.right, node.left)
+    )
+    column = column_of(subject)
+    if not (column and column.table_column and isinstance(other, nodes.ScalarSubquery) and outer_sources(other)):
+        return False
+    result = other.select.cores[0].results[0].node
+    return subject.type is result.type and comparable(subject.type) and not subject.type.collation
 
 
 def _fixed_fields(core: SelectCore) -> list[TableColumn]:
