@@ -115,6 +115,63 @@ def test_each_row_reads_only_its_own_branch(each_backend):
     assert "Follow the links" in sizes.explain()
 
 
+TOTALS_OVER_A_TREE = """
+select sum(size), count(*), count(size), avg(size) from file where nodeid in (select id from r)
+select count(*) from file where nodeid in (select id from r where depth = 1) and nodeid in (select id from r)
+select sum(size), count(*) from file where nodeid in (select id from r where depth > 9)
+select sum(size) from file where exists (select 1 from r where r.id = nodeid)
+select nodeid, sum(size) from file where nodeid in (select id from r) group by 1 order by 2 desc, 1 limit 3
+select sum(size), count(*) from file join r on nodeid = r.id
+select depth, count(*), sum(size) from r left join file on nodeid = r.id group by depth
+select r.id, sum(size) from r join file on nodeid = r.id group by 1 order by 2 desc, 1 limit 3 offset 1
+select r.id, count(size) from r left join file on nodeid = r.id group by 1 order by 1 limit 4
+select nodeid, count(*) from file join r on nodeid = r.id group by 1 having count(*) > 1 order by 1 limit 2
+select kind, sum(size) from r join node using (id) join file on nodeid = node.id group by kind
+select node.id, sum(size) from node join r using (id) join file on nodeid = r.id group by 1 order by 1 limit 5
+select r.id, (select sum(size) from file where nodeid = r.id) from r
+select max(nodeid) from file where nodeid in (select id from r)
+"""
+
+
+def test_totals_over_a_recursive_table_come_from_a_rollup(each_backend):
+    Node, random = declare(each_backend), Random(4)
+
+    class File(each_backend.base(), index=True):
+        id: int = Field(primary_key=True)
+        nodeid: int | None = Field(default=None, index=True)
+        size: int | None = None
+
+        class Meta:
+            rollups = [rlj_om.Rollup(by="nodeid", sum="size")]
+
+    nodes = [(key, key // 2 or None, key % 3) for key in range(1, 64)]
+    files = [(key, random.choice([None, 3, 4, 8, 9, 17, 19]), random.choice([None, 1, 7, 30])) for key in range(400)]
+    Node.add(Node(id=key, parentid=parent, kind=kind) for key, parent, kind in nodes)
+    File.add(File(id=key, nodeid=node, size=size) for key, node, size in files)
+    tree = """with recursive r(id, depth) as (values (4, 0), (9, 0)
+        union all select node.id, depth + 1 from node join r on parentid = r.id)"""  # it has some rows twice
+    with closing(sqlite3.connect(":memory:")) as sqlite:
+        sqlite.execute("create table node (id integer primary key, parentid integer, kind integer)")
+        sqlite.execute("create table file (id integer primary key, nodeid integer, size integer)")
+        sqlite.executemany("insert into node values (?, ?, ?)", nodes)
+        sqlite.executemany("insert into file values (?, ?, ?)", files)
+
+        def assert_same_from_few_rows():
+            for text in TOTALS_OVER_A_TREE.strip().splitlines():
+                with rlj_om.trace() as calls:
+                    found = rlj_om.sql(f"{tree} {text}", models=[Node, File])
+                expected = sqlite.execute(f"{tree} {text}").fetchall()
+                assert sorted(map(tuple, found)) == sorted(expected), text
+                assert calls[0].rows_read < 150, text  # the tree has about twice as many files
+
+        assert_same_from_few_rows()
+        with rlj_om.transaction():
+            Node.get(3).update(parentid=18)
+            File(id=400, nodeid=16, size=5).save()
+            sqlite.executescript("update node set parentid = 18 where id = 3; insert into file values (400, 16, 5)")
+            assert_same_from_few_rows()
+
+
 def test_a_composite_key(db):
     class Task(db.base(), index=True):
         project: str

@@ -2,8 +2,8 @@
 
 In `(select max(day) - min(day) from visit where patient = p.id)`, the planner groups Visit by `patient`, which an index
 may do without reading a row. SQLite then picks the groups that each `p` has, and combines their totals. The same goes
-for a grouped join, and for groups by a computed value. A step that cannot be translated raises QueryError (see
-`require`), and SQLite gets the rows.
+for a grouped join, for a total under IN or EXISTS, and for groups by a computed value. A step that cannot be translated
+raises QueryError (see `require`), and SQLite gets the rows.
 """
 
 from dataclasses import replace
@@ -91,22 +91,38 @@ def _aggregated_table(core: SelectCore, calls: list[FunctionCall]) -> FromSource
     require(len(aggregated) == 1 and aggregated <= set(tables))
     [table] = aggregated
     # An inner join to another table may be best started from this one's rows.
-    require(table.join == "LEFT" or tables == [table])
+    require(table.join == "LEFT" or tables == [table] or joins_recursive_table(core))
     return table
+
+
+def joins_recursive_table(core: SelectCore) -> bool:
+    """Say whether a core has a recursive table among its sources, from whose rows its joins will then start."""
+    return any(source.common_table and source.common_table.recursive for source in core.sources)
+
+
+def _looked_up_values(condition: Expression) -> list[Expression]:
+    """Return the expressions that a condition holds to particular values, by `=`, by IN or inside an EXISTS."""
+    match condition:
+        case nodes.ComparisonOperation("="):
+            return condition.operands
+        case nodes.Membership(subject, [nodes.SubqueryRows()]):
+            return [subject]
+        case nodes.ExistsSubquery(nodes.Select([inner])):
+            return [value for part in conjuncts(inner.where) for value in _looked_up_values(part)]
+    return []
 
 
 def _require_groups_worth_reading(core: SelectCore, keys: list[SourceColumn], calls: list[FunctionCall]) -> None:
     """Give up unless an index finds the groups by these keys, and each may have many rows."""
     conditions = [*conjuncts(core.where), *(node for source in core.sources for node in conjuncts(source.on))]
-    equated = [node for node in conditions if isinstance(node, nodes.ComparisonOperation) and node.operator == "="]
-    looked_up = {column_of(operand) for node in equated for operand in node.operands}
+    looked_up = {column_of(value) for node in conditions for value in _looked_up_values(node)}
     require(set(keys) <= looked_up | set(map(column_of, core.group)))
     fields = [key.table_column for key in keys if key.table_column]
     require(any(key in looked_up and key.table_column and key.table_column.leads_an_index for key in keys))
     require(not fields[0].table.is_identified_by(fields))
-    is_alone = len(core.sources) == 1
+    is_for_each_outer_row = len(core.sources) == 1 and bool(outer_sources(core))
     is_lone_extreme = calls[0].name in ("min", "max") and all(same_expression(call, calls[0]) for call in calls)
-    require(not (is_alone and is_lone_extreme))  # that is sought as the first row of each group
+    require(not (is_for_each_outer_row and is_lone_extreme))  # that is sought as the first row of each group
 
 
 def _totals_for(call: FunctionCall) -> list[FunctionCall]:

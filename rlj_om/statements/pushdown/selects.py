@@ -34,6 +34,7 @@ def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> l
                     reads.append(per_row.with_subqueries(core, source))
             with suppress(QueryError):
                 # A page of a join, or of distinct values, is better read in order.
-                require((len(core.sources) == 1 and core.aggregates) or core not in wanted)
+                reads_every_group = len(core.sources) == 1 or partial_totals.joins_recursive_table(core)
+                require((reads_every_group and core.aggregates) or core not in wanted)
                 reads.append(partial_totals.totals_by_key(core, order))
     return reads
