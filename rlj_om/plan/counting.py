@@ -19,7 +19,7 @@ from rlj_om.expr.nodes import columns_in
 from rlj_om.plan.combining import combined_indexes, item_matches, spans_as_key_set
 from rlj_om.plan.logical import Scan
 from rlj_om.plan.matching import IndexMatch, exclusion_matches, index_label, index_matches
-from rlj_om.plan.restrictions import allowed_values
+from rlj_om.plan.restrictions import allowed_values, restrictions
 from rlj_om.schema.tables.table import Column
 
 
@@ -61,6 +61,8 @@ def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexC
     columns = [item for item in (key, *columns_in(scan.conditions)) if isinstance(item, Column)]
     expected_conditions = 1 if key is None else 0
     if len(columns) != 1 or columns[0].reshaped or len(scan.conditions) != expected_conditions:
+        return None
+    if columns[0].many and not restrictions(scan.conditions, "==", "in"):  # only those ask for an item of a list
         return None
     values, count = allowed_values(columns[0], scan.conditions, key), store.count_request_builder(columns[0].path)
     if not (values and count):

@@ -121,7 +121,7 @@ def test_rows_are_counted_by_the_items_of_a_list(each_backend):
         Row.add(Row(id=key, **dict(zip(("tags", "sizes", "side"), rows[key], strict=True))) for key in keys)
 
     def assert_counts(most_rows):
-        most_rows = most_rows_by_text = most_rows if each_backend.backend == "buckets" else 2 * len(rows)
+        most_rows_by_text = most_rows if each_backend.backend == "buckets" else 2 * len(rows)
         for tests, passes, allowed in [
             ([Row.sizes == 1], lambda _, sizes, side: 1 in sizes, most_rows),
             ([Row.sizes << [0, 1, 9]], lambda _, sizes, side: {0, 1} & {*sizes}, most_rows),

@@ -16,6 +16,7 @@ from rlj_om.schema.evolution.indexed_fields import misses_older_rows
 from rlj_om.schema.evolution.recorded_fields import with_sparse
 from rlj_om.schema.records import document
 from rlj_om.schema.records.record import (
+    EACH,
     Index,
     Path,
     Rule,
@@ -241,9 +242,13 @@ class SearchLookups(Store):
         index = self.index("search", path)
         if not index or path in self._may_be_missing:
             return None
-        if path.kind not in ("int", "bool") or len(path.steps) > 1:  # a tag is cut at NUL
-            return None
         name, default = stored_index_name(index), document.loads(path.defaults[0]) if path.defaults else None
+        if path.steps[1:] == (EACH,) and not default:
+            default = None  # an old row that lacks the list has no item
+        elif len(path.steps) > 1:
+            return None
+        if path.kind not in ("int", "bool"):  # a tag is cut at NUL
+            return None
 
         def query(values: Collection[Any]) -> str | None:
             if not 0 < len(values) <= _RANGES_IN_A_QUERY or not all(map(_is_exact_integer, values)):
