@@ -24,6 +24,7 @@ from rlj_om.transactions.history import NO_WRITES, WriteHistory
 from rlj_om.transactions.model_undo import Undo, forget_dropped_parent_keys, show_with_undo
 from rlj_om.transactions.reruns import ModelChanges
 from rlj_om.transactions.session import Query, Session
+from rlj_om.transactions.spare_keys import SpareKeys
 from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op, resumed_through
 from rlj_om.wire.generator_blocks import context_of_call
@@ -104,6 +105,7 @@ class Block:
         self.attachments: list[Attachment] = []
         self.sessions: dict[Catalog, Session] = {}
         self.writing_session: Session | None = None
+        self.spare_keys: dict[tuple[Catalog, str], SpareKeys] = {}  # by a table's database and prefix
         self._before_hook: WriteHistory | None = None  # while an update's `before_save` runs, the writes before that
         self._collector_settings: ExitStack | None = None
 
@@ -174,6 +176,10 @@ class Block:
             return result
 
         return (yield from scope.run_as_one_call(self, read()))
+
+    def reads_made(self) -> Hashable:
+        """Return a value that changes whenever the block has read rows from a server."""
+        return tuple(session.reads_made for session in [*self.sessions.values()])
 
     def check_constraints(self) -> Op[None]:
         """Raise the error that committing would raise now for a constraint."""

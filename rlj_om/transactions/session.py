@@ -101,7 +101,7 @@ class Session:
         self.reads: list[RecordedRead] = []
         # The checks whose failure is a conflict, with no need to read again.
         self._conclusive_checks: dict[Check, RecordedRead] = {}
-        self._replays = 0
+        self._replays = self._queries_run = 0
         self._index_counts: IndexCounts = {}
         self._committing = NO_WRITES
         self._attachments: Sequence[Attachment] = ()
@@ -115,6 +115,11 @@ class Session:
         return batches.free_in_chunks(self.reads)
 
     # Reading
+
+    @property
+    def reads_made(self) -> Hashable:
+        """A value that changes whenever the session has read rows from the server."""
+        return self._replays, self._queries_run, len(self.workspace.checks)
 
     def get(self, writes: WriteHistory, table: Table, key: Any, guess: bytes | None = None) -> Op[Sequence[Any]]:
         """Return the row with this key, as a list of at most one. A `guess` at its text takes the place of a fetch."""
@@ -175,7 +180,10 @@ class Session:
                 self.catalog.server, shards_by_slot(stores), self.workspace, by_position=self._replays > 1
             )
             footprint.index_counts = self._index_counts
-            result = yield from query(footprint)
+            try:
+                result = yield from query(footprint)
+            finally:
+                self._queries_run += 1
             read.footprint, read.checks = footprint, footprint.checks()
             return result
 

@@ -15,6 +15,8 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import run_script
 from rlj_om.scripts.write_protocol import SequenceArguments, SequenceReply
+from rlj_om.transactions.block import Block, current
+from rlj_om.transactions.spare_keys import SpareKeys
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import ScriptCall
 
@@ -49,8 +51,28 @@ def new_keys(table: Table, given: Sequence[Any]) -> Op[list[int | None]]:
     """Return a new key for each given key that is None, and None for each other. Move the sequence past those."""
     wanted = sum(key is None for key in given)
     highest = max((number for number in map(_as_int, given) if number < _LARGEST), default=0)
-    new = iter((yield from reserve(table, highest, wanted)))
+    block = current()
+    numbers = _take_in_block(block, table, highest, wanted) if block else reserve(table, highest, wanted)
+    new = iter((yield from numbers))
     return [next(new) if key is None else None for key in given]
+
+
+def _take_in_block(block: Block, table: Table, above: int, count: int) -> Op[Sequence[int]]:
+    """Take `count` rising numbers greater than `above`. A transaction that keeps asking reserves ever more ahead."""
+    name, reads_made = (catalog_of(table), table.prefix), block.reads_made()
+    spare = block.spare_keys.pop(name, None)  # so that no other thread of the block is given the same numbers
+    if spare is None or spare.reads_made != reads_made:
+        spare = SpareKeys(reads_made)
+    usable = spare.above(above)
+    taken, left = [*usable[:count]], usable[count:]
+    missing = count - len(taken)
+    if missing or not usable:  # even if no number is wanted, the sequence may have to move past `above`
+        has_room_to_spare = max(above, spare.numbers.stop) < _LARGEST // 2
+        ahead = spare.how_many_more if missing and has_room_to_spare else 0
+        reserved = yield from reserve(table, above, missing + ahead)
+        taken, left = [*taken, *reserved[:missing]], reserved[missing:]
+    block.spare_keys[name] = SpareKeys(reads_made, left, spare.requests + bool(count))
+    return taken
 
 
 def reserve(table: Table, above: int, count: int) -> Op[range]:
@@ -63,6 +85,8 @@ def forget_position(table: Table) -> None:
     """Forget how far the sequence has got, since a number was taken. The next call looks at the stored keys."""
     if store := catalog_of(table).bound_stores.get(table):
         _known_positions.pop(store, None)
+    if block := current():
+        block.spare_keys.pop((catalog_of(table), table.prefix), None)
 
 
 def _as_int(key: Any) -> int:
