@@ -14,7 +14,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard, Store
@@ -55,6 +55,8 @@ from rlj_om.schema.values import geo
 from rlj_om.wire import tracing
 from rlj_om.wire.effects import Emit, Op
 from rlj_om.write import expiry, late_values
+
+T = TypeVar("T")
 
 # How many keys a lookup remembers in memory, before it uses a temporary file.
 _KEYS_IN_MEMORY_WHEN_STREAMING, KEYS_IN_MEMORY = 150_000, 3_000_000
@@ -416,16 +418,17 @@ def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool
             return answer
 
 
-def at_one_instant(catalog: Catalog, tables: Sequence[Table], read: Callable[[Snapshot], Op[None]]) -> Op[None]:
+def at_one_instant(catalog: Catalog, tables: Sequence[Table], read: Callable[[Snapshot], Op[T]]) -> Op[T]:
     """Call `read` with one snapshot for all its queries of these tables. Start over if a table's layout changes."""
 
-    def attempt() -> Op[list[Shard]]:
+    def attempt() -> Op[tuple[T, list[Shard]]]:
         stores = yield from catalog.bind_all(tables)
         snapshot = Snapshot(catalog.server, shards_by_slot(stores.values()))
-        yield from read(snapshot)
-        return snapshot.shards_to_sweep
+        return (yield from read(snapshot)), snapshot.shards_to_sweep
 
-    yield from expiry.sweep(catalog, (yield from catalog.with_retries(attempt)))
+    result, due = yield from catalog.with_retries(attempt)
+    yield from expiry.sweep(catalog, due)
+    return result
 
 
 def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan | None]:
@@ -467,7 +470,9 @@ def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
         any_row = bound_query.limit == 1 and not bound_query.offset
         total = yield from one_trip.count(catalog, plans, bound_query.params, any_row, takes_foreign_rows=True)
     elif not bound_query.snapshot and counting.is_lone_search(bound_query.spec):
-        total = yield from counting.count_in_index(catalog, bound_query.spec, bound_query.params)
+        total = yield from catalog.with_retries(
+            partial(counting.count_in_index, catalog, bound_query.spec, bound_query.params)
+        )
     if total is None:
         total = (yield from _run_with_retries(catalog, bound_query, streaming=False)).count
     total = max(0, total - bound_query.offset)

@@ -41,20 +41,34 @@ def stops_early(plan: PhysicalPlan, counting: bool) -> bool:
     return isinstance(plan, OrderedScanPlan) or (counting and not plan.groups_rows)
 
 
-def _ranked_parts(root: ReadStep, execution: Execution) -> list[Part] | None:
+def _may_skip_offset(root: ReadStep, execution: Execution) -> bool:
+    """Tell whether an index's ranks can show where the offset's rows end."""
+    snapshot, params = execution.snapshot, execution.params
+    is_one_shard = len(root.shards(params)) == 1
+    return (
+        execution.offset > 0
+        and is_one_shard
+        and snapshot.may_pass_over_rows
+        and not snapshot.has_replaced_rows(root, params)
+    )
+
+
+def _ranked_parts(root: ReadStep, execution: Execution, may_skip_offset: bool) -> list[Part] | None:
     """Return the lookup that picks the needed rows by their ranks in an index, or None if that cannot be done."""
     assert root.access.ranked_parts
     snapshot, shards = execution.snapshot, root.shards(execution.params)
-    limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
-    may_skip_offset = len(shards) == 1 and not snapshot.is_in_transaction  # a commit must see each row before the page
-    parts = root.access.ranked_parts(execution.params, execution.offset, limit, may_skip_offset)
-    if not (parts and snapshot.is_in_transaction):
-        return parts
-    # The index has the stored versions of a transaction's own rows, and each of those may take a place.
-    changed = [keys for shard in shards if (keys := snapshot.changed_keys(shard)) is not None]
-    if len(changed) < len(shards):
-        return None
-    return [{**part, "take": part["take"] + max(map(len, changed), default=0)} for part in parts]
+    own_rows = 0
+    if snapshot.is_in_transaction:
+        changed = [keys for shard in shards if (keys := snapshot.changed_keys(shard)) is not None]
+        if len(changed) < len(shards):
+            return None
+        own_rows = max(map(len, changed), default=0)
+    # Each row that a transaction has written may sort before the page, which then starts earlier in the index.
+    offset = max(execution.offset - own_rows, 0) if may_skip_offset else execution.offset
+    limit = None if execution.rows_needed is None else execution.rows_needed - offset
+    parts = root.access.ranked_parts(execution.params, offset, limit, may_skip_offset)
+    # The index has the stored versions of those rows, and each of them may take a place.
+    return [{**part, "take": part["take"] + own_rows} for part in parts] if parts and own_rows else parts
 
 
 def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> list[ShardLookup]:
@@ -64,8 +78,10 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
     ranked = None
     if candidates := candidates_of(root, params):
         ranked = candidates.first.parts
-    elif path.ranked_parts and not (execution.snapshot.is_in_transaction and ordered):
-        ranked = _ranked_parts(root, execution)
+    elif path.ranked_parts:
+        may_skip_offset = _may_skip_offset(root, execution)
+        if may_skip_offset or not (execution.snapshot.is_in_transaction and ordered):
+            ranked = _ranked_parts(root, execution, may_skip_offset)
     if ranked is not None:
         lookups = execution.tasks(root, ranked)
         if len(ordered) == 1 and ordered[0].is_past:  # it is read in order if the ranks fail
@@ -138,7 +154,7 @@ class Contest:
         for plan in self._candidates:
             may_stop = stops_early(plan, self._counting) or bool(candidates_of(plan.root, params))
             self.estimates[plan] = Estimate(
-                plan, sizes, execution.rows_needed, may_stop, not execution.snapshot.is_in_transaction
+                plan, sizes, execution.rows_needed, may_stop, execution.snapshot.may_pass_over_rows
             )
             self._costs[plan] = self.estimates[plan].cost
             plan.root.cost_per_row = max(self._costs[plan], 1) / max(sizes.roots[plan.root], 1)

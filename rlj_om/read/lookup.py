@@ -61,7 +61,9 @@ class ShardLookup:
         "prefetched",
         "request",
         "shard",
+        "sieves",
         "skipped",
+        "verdicts",
     )
 
     def __init__(self, shard: Shard, parts: list[Part], most: int = BUDGET) -> None:
@@ -71,6 +73,8 @@ class ShardLookup:
         self.page: list[bytes] | None = None  # one that has come and is not yet read
         self.prefetched: list[tuple[JoinStep, Prefetched]] = []  # what came with that page
         self.keys_passing_sieves: bytes | None = None  # those of that page which are sure to pass, as JSON
+        self.sieves: list[KeySieve] | None = None  # as the script was given them for that page
+        self.verdicts: bytes | None = None  # theirs on each key, as JSON, for a transaction to recheck
         self.request: PageRequest | None = None
         self.joins: list[tuple[PrefetchJoin, JoinStep, Shard]] = []  # those of that request
         self.skipped = 0  # rows that sort before its own, and were not read
@@ -160,12 +164,14 @@ class LookupReader:
         task.joins = self._joins(fetch, task.shard)
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
         program = ReadProgram(number, sent, task.most, [join for join, _, _ in task.joins])
-        may_drop_rows = not self.snapshot.is_in_transaction  # which must know of each row that the answer rests on
+        may_screen = not self.snapshot.is_in_transaction  # which must know of each row that the answer rests on
         # A short lookup would gain nothing, and an allowance or an early stop goes by the rows that come.
-        if may_drop_rows and fetch.screening_tests and not (is_first_page or self.allowance or task.ordered):
+        if may_screen and fetch.screening_tests and not (is_first_page or self.allowance or task.ordered):
             program.screen = screen_for_script(fetch.screening_tests, self.params)
-        if may_drop_rows and fetch.sieves:
-            program.sieves = self._sieves(fetch, task.shard)
+        if fetch.sieves and self.snapshot.may_pass_over_rows:
+            task.sieves = program.sieves = self._sieves(fetch, task.shard)
+            if program.sieves:
+                self.snapshot.limit_sieves(program, fetch, task.shard)
         elif self.frontier and is_first_page and not (task.parts or task.ordered or isinstance(fetch, JoinStep)):
             # Only in a lone page. An earlier one may have had a row of a later level, which would not be given again.
             program.recursion = self.frontier.request_for(fetch)
@@ -194,7 +200,8 @@ class LookupReader:
         if allowance:
             program.most_matches = allowance.page_size(BUDGET)
             if program.sieves and allowance.rows < math.inf:
-                program.most_sifted = int(allowance.page_size(BUDGET) / SIFTED_KEY_COST)
+                keys_allowed = int(allowance.page_size(BUDGET) / SIFTED_KEY_COST)
+                program.most_sifted = min(keys_allowed, program.most_sifted or keys_allowed)
             program.most = task.most if task.is_measured else allowance.page_size(task.most)
         task.request = yield from self.snapshot.send(task.shard.slot, [program], ahead)
 
@@ -229,7 +236,7 @@ class LookupReader:
         snapshot, (root, *pages) = self.snapshot, map(FoundRows._make, reply.pages)
         task.request, task.page = None, root.docs
         task.skipped += root.skipped or 0
-        task.keys_passing_sieves = root.keys
+        task.keys_passing_sieves, task.verdicts = root.keys, root.verdicts
         if root.followed and self.frontier:
             task.lookup = [*task.lookup, self.frontier.add(root.followed)]
         if self.allowance:
@@ -361,6 +368,8 @@ class LookupReader:
         if fetch.sieves:
             passed = set(msgspec.json.decode(task.keys_passing_sieves or b"[]"))
             self.settled_by_sieves = {sieve.step: (passed, not sieve.negated) for sieve in fetch.sieves}
+        if task.verdicts:
+            self.snapshot.watch_verdicts(task, fetch, self.params)
         self.prefetched.update(task.prefetched)
         task.prefetched = []
         if task.parts and may_stop:

@@ -172,8 +172,26 @@ class Snapshot:
         return True
 
     def watch_summary(self, shard: Shard, request: Any, reply: Any, fetch: Any, params: Any) -> bool:
-        """Return True. A transaction's snapshot overrides this to note a summary, or to refuse it."""
+        """Return True. A transaction's snapshot overrides this to note a summary, and others may refuse it."""
         return True
+
+    def watch_postings(self, shard: Shard, whole_index: Part, parts: list[Part], postings: list[bytes]) -> None:
+        """Do nothing. A transaction's snapshot overrides this to note the postings from which a search was counted."""
+
+    @property
+    def may_pass_over_rows(self) -> bool:
+        """Whether an index's ranks may skip an offset's rows, and sieves drop rows, so that `watch` never sees them."""
+        return not self.is_in_transaction
+
+    def limit_sieves(self, program: ReadProgram, fetch: Any, shard: Shard) -> None:
+        """Do nothing. A transaction's snapshot overrides this to keep sieves to what its commit can recheck."""
+
+    def watch_verdicts(self, task: Any, fetch: Any, params: Any) -> None:
+        """Do nothing. A transaction's snapshot overrides this to note which keys of a page have passed its sieves."""
+
+    def has_replaced_rows(self, fetch: Any, params: Any) -> bool:
+        """Tell whether the reader's own transaction has changed or deleted a stored row that this step would find."""
+        return False
 
     def changed_keys(self, shard: Shard) -> list[str] | None:
         """Return the keys of the rows that the indexes do not have as the reader sees them, or None if too many."""

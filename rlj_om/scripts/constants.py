@@ -35,3 +35,4 @@ ROW_IS_GONE = -3  # in place of a deadline: the row is listed in the sorted set 
 TRUST_MS = 500  # how long reads of an exclusive table go without looking for other writers
 DISTRUST_MS = 60_000  # how long they keep every check once they have found one
 MAX_CHANGED_ROWS = 200  # rows since a reader's instant, past which it gets no summary
+PASSES, FAILS, UNSURE = "+", "-", "?"  # a sieve's verdicts on a key, as a transaction is told them

@@ -72,6 +72,8 @@ class ReadProgram(Struct, omit_defaults=True):
     cost_per_row: float = 1  # of the whole plan, for each row of its lookup
     sieves: list[KeySieve] | None = None
     most_sifted: int | None = None  # keys that the sieves test for one page
+    keys_not_to_sift: list[str] | None = None  # their rows are sent untested
+    lists_verdicts: bool = False  # the reply is to have what the sieves have decided for each key
     recursion: Recursion | None = None
     screen: Screen | None = None
 
@@ -115,6 +117,7 @@ class FoundRows(NamedTuple):
     skipped: int | None  # rows that sort before these, and were not read
     sifted: int | None  # keys that the sieves tested
     followed: bytes | None  # the keys that a recursion looked up, as JSON. Their rows are among these
+    verdicts: bytes | None  # as JSON: each batch of keys that the sieves tested, with a letter for each key's verdict
 
 
 class SummaryReply(NamedTuple):

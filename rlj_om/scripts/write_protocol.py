@@ -29,8 +29,12 @@ class Recheck(Struct, omit_defaults=True):
     digests: list[str] | None = None  # the SHA-1 of each live row that it must give, or of the whole summary
     most: int | None = None  # rows, after which it stops
     following: str | None = None  # where it must then stand, unless it has ended
+    skipped: int = 0  # rows that it must pass over by their ranks
+    sifted_out: list[str] | None = None  # keys whose rows count towards `most`, but are of no interest
+    sifted: dict[str, Any] | None = None  # batches of keys, with the verdicts that some sieves must give them
     counted: dict[str, Any] | None = None  # as a CountRequest has it, or with `digests` as a ReadRequest's `summary`
     count: int | None = None  # what that must give
+    postings: list[Any] | None = None  # parts whose postings must have the `digests`, in the index that is `counted`
     position: str | None = None  # where the shard's log must stand
     before: int = 0  # when a row that was read there expires
 

@@ -23,29 +23,30 @@ from rlj_om.write.write_script import outcome_of
 _HOLD_MS = LEASE_MS
 _HOLDS = 10**12  # tickets below this are holds, which go before every write's turn
 MOST_WORK = 5000  # of the rechecks in one script, in small rows
-_WORK_OF_A_LOOKUP, _BYTES_OF_A_SMALL_ROW = 5, 500
+_WORK_OF_A_LOOKUP, BYTES_OF_A_SMALL_ROW = 5, 500
 
 
 class Check:
     """One thing for the server to confirm. `keys` are the only rows that can change its outcome, if that is known."""
 
-    __slots__ = ("_texts", "deadline", "keys", "recheck", "recheck_cost", "shard")
+    __slots__ = ("_texts", "deadline", "keys", "recheck", "recheck_cost", "rests_on_unread_rows", "shard")
 
-    def __init__(self, shard: Shard, recheck: Recheck) -> None:
+    def __init__(self, shard: Shard, recheck: Recheck, *, rests_on_unread_rows: bool = False) -> None:
         self.shard = shard
         self.recheck = recheck
         self.keys: Sequence[str] = (WHOLE_TABLE,)
         self.recheck_cost = 0  # what running its lookup again costs the server, in small rows
         self.deadline = 0  # when the first of the lookup's rows or fields expires
-        self._texts: Sequence[bytes] = ()  # those rows, if they are few
+        self.rests_on_unread_rows = rests_on_unread_rows  # whose expiry could fail it too
+        self._texts: Sequence[bytes] = ()  # the lookup's rows, if they are few
 
     @classmethod
     def of_lookup(cls, shard: Shard, lookup: list[Part], texts: list[bytes], keys: Sequence[str] = ()) -> "Check":
         """Make the check that a lookup still gives just these rows."""
-        check = cls(shard, Recheck(lookup, [hashlib.sha1(text, usedforsecurity=False).hexdigest() for text in texts]))
+        check = cls(shard, Recheck(lookup, list(map(digest, texts))))
         check.keys = keys or check.keys
         check.recheck_cost = (
-            _WORK_OF_A_LOOKUP + max(len(texts), len(keys)) + sum(map(len, texts)) // _BYTES_OF_A_SMALL_ROW
+            _WORK_OF_A_LOOKUP + max(len(texts), len(keys)) + sum(map(len, texts)) // BYTES_OF_A_SMALL_ROW
         )
         expiring = [Doc(text) for text in texts if ANY_EXPIRES_MARK in text]
         check.deadline = earliest(at for doc in expiring for at in (doc.deadline, *doc.field_deadlines.values()))
@@ -55,6 +56,11 @@ class Check:
     def likeliest_keys(self) -> Sequence[str]:
         """Return the rows whose change is likeliest to fail it: those that it found, if they are few."""
         return [self.shard.store.key_of(Doc(text).data) or WHOLE_TABLE for text in self._texts] or self.keys
+
+
+def digest(text: bytes) -> str:
+    """Return the digest by which a script recognises a text."""
+    return hashlib.sha1(text, usedforsecurity=False).hexdigest()
 
 
 def earliest(deadlines: Iterable[int | None]) -> int:
@@ -130,8 +136,8 @@ def fit_in_one_script(server: Server, checks: list[Check], most_work: float) -> 
     if sum([check.recheck_cost for check in lookups]) <= most_work:
         return checks
     groups = by_shard(lookups)
-    # For a part that asks nothing, the script gives the shard's position in its change log.
-    positions = yield from _run(
+    # For a part that asks nothing, the script gives the shard's position in its change log, and its first deadline.
+    states = yield from _run(
         server, sources.TRANSACTION_READ, [(shard, TransactionPart(shard.wire)) for shard in groups]
     )
     failed: set[Check] = set()
@@ -142,10 +148,10 @@ def fit_in_one_script(server: Server, checks: list[Check], most_work: float) -> 
             failed |= failure.checks
     if failed:
         raise ChecksFailed(failed)
-    unwritten = [
-        Check(shard, Recheck(position=position.decode(), before=earliest(check.deadline for check in own)))
-        for (shard, own), position in zip(groups.items(), positions, strict=True)
-    ]
+    unwritten = []
+    for (shard, own), (position, first_deadline) in zip(groups.items(), states, strict=True):
+        deadlines = [first_deadline if check.rests_on_unread_rows else check.deadline for check in own]
+        unwritten.append(Check(shard, Recheck(position=position.decode(), before=earliest(deadlines))))
     return [check for check in checks if not check.recheck_cost] + unwritten
 
 

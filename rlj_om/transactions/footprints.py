@@ -2,31 +2,34 @@
 
 A small lookup, or a total that an index gives, is checked by running it again. For a large lookup the check is that
 its table has not been written to; when it has, the change log shows whether any changed row could matter.
+verdicts.py describes sieves, which keep rows from being read.
 """
 
 from collections.abc import Callable, Collection, Container, Hashable, Iterable
-from hashlib import sha1
 from itertools import chain
 from typing import Any
 
-from rlj_om.backends.lookups import by_key_text
+from rlj_om.backends.lookups import Part, by_key_text
 from rlj_om.backends.pages import parse_page, without_expired
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.expr.compile import Params
-from rlj_om.plan.plans import IndexCountPlan, QueryPlan
-from rlj_om.plan.steps import ReadStep
-from rlj_om.read import one_trip
+from rlj_om.plan.plans import IndexCountPlan, PagedPlan, QueryPlan
+from rlj_om.plan.steps import JoinStep, ReadStep
+from rlj_om.read import answers, one_trip
+from rlj_om.read.answers import BoundQuery
 from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.snapshot import Snapshot
+from rlj_om.read.text import counting
 from rlj_om.schema.records.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, join_page, page_of, texts_of
 from rlj_om.scripts.calls import Retryable
-from rlj_om.scripts.read_protocol import SummaryReply
+from rlj_om.scripts.read_protocol import KeySieve, ReadProgram, SummaryReply
 from rlj_om.scripts.write_protocol import Recheck, encode
 from rlj_om.transactions import checks
 from rlj_om.transactions.checks import Check
 from rlj_om.transactions.own_rows import OwnRows, SortedLimit, with_join_keys
+from rlj_om.transactions.verdicts import Verdicts, keys_leading_to
 from rlj_om.transactions.workspace import Workspace
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
@@ -46,8 +49,9 @@ class _ShardReads:
 
     def __init__(self) -> None:
         self.pages: dict[ShardLookup, list[bytes]] = {}
+        self.sifted_out: dict[ShardLookup, list[str]] = {}  # the keys that sieves have kept out of those pages
         self.rows = self.bytes = 0
-        self.summaries: list[Check] = []  # one for each time that the indexes gave counts or sums in place of rows
+        self.summaries: list[Check] = []  # of the counts, sums and sieves' verdicts that came in place of rows
         # From a page to the rows that the query may use. One statement can run a step with several sets of constants.
         self.filters: dict[tuple[ReadStep, int], tuple[Params | None, Callable[[bytes], list[Any]]]] = {}
         self.deadline = 0  # when the first of those expires
@@ -55,6 +59,11 @@ class _ShardReads:
     @property
     def is_small(self) -> bool:
         return self.rows <= MOST_ROWS and self.bytes <= _MOST_BYTES
+
+
+def _may_have_unlogged_writes(shard: Shard) -> bool:
+    """Tell whether other libraries can write a shard's rows, and its model does not promise that none does."""
+    return shard.store.shares_rows and not shard.wire.get("exclusive")
 
 
 class _ChangedKeys(set[str]):
@@ -85,7 +94,8 @@ class Footprint(Snapshot):
         # A step, with its constants, that wants all the transaction's own rows that this query of one table does.
         self.wider_step: tuple[ReadStep, Params] | None = None
         self._by_position = by_position
-        self._counts: list[Check] = []  # of figures that no position in a change log can vouch for
+        self._counts: list[Check] = []  # of figures, ranks and verdicts that no change log can vouch for
+        self._keys_sifted = 0
         self._seen: dict[Shard, _ShardReads] = {}
         self._own: dict[Store, OwnRows] = {}
         for shard in chain.from_iterable(slots.values()):
@@ -122,10 +132,74 @@ class Footprint(Snapshot):
         shard = task.shard
         seen = self._note_filter(shard, fetch, params)
         self._note_input(texts_of(without_expired(shard.store, page, self._clocks[shard.slot])))
+        if task.skipped:
+            self._watch_page_at_offset(task, page)
+            return
         seen.rows, seen.bytes = seen.rows + len(texts_of(page)), seen.bytes + len(page)
         if seen.is_small:
             seen.pages.setdefault(task, []).extend(texts_of(page))
         self._note_first_deadline(shard, seen, page)
+
+    def _watch_page_at_offset(self, task: ShardLookup, page: bytes) -> None:
+        """Record a page that was taken by its ranks. The commit must find the same rows, after as many others."""
+        texts = texts_of(page)
+        check = Check.of_lookup(task.shard, task.lookup, texts)
+        check.recheck.most, check.recheck.skipped, check.rests_on_unread_rows = len(texts) + 1, task.skipped, True
+        self._counts.append(check)
+        self._note_input([task.skipped])
+
+    def has_replaced_rows(self, fetch: ReadStep, params: Params) -> bool:
+        """Tell whether the transaction has changed or deleted a stored row that meets a step's conditions."""
+        return fetch.store in self._own and bool(self._own[fetch.store].replaced_keys(fetch, params, None))
+
+    def _links(self, fetch: ReadStep, shard: Shard, sieves: list[KeySieve]) -> list[tuple[JoinStep, Shard]]:
+        """List the tables inside a step's sieves, each as its join and the shard that goes with this one."""
+        joins = [link.join for sieve in fetch.sieves for link in sieve.links]
+        shards = [self.slots[shard.slot][link.shard - 1] for sieve in sieves for link in sieve.links]
+        return list(zip(joins, shards, strict=True))
+
+    def limit_sieves(self, program: ReadProgram, fetch: ReadStep, shard: Shard) -> None:
+        """Keep a program's sieves from the keys that the transaction's writes bear on, and have them report the rest.
+
+        Where other libraries may write, they test only as many keys as the commit's own script can test again.
+        """
+        assert program.sieves
+        links = self._links(fetch, shard, program.sieves)
+        first_joins = [sieve.links[0].join for sieve in fetch.sieves]
+        program.lists_verdicts = True
+        for join, place in links:
+            if join.store not in self._own:
+                continue
+            is_few_and_first = join in first_joins and not self._has_many_own_rows(place)
+            keys = keys_leading_to(join, chain(*self.own_changes(join.store))) if is_few_and_first else None
+            if keys is None:
+                program.sieves = None
+                return
+            program.keys_not_to_sift = [*(program.keys_not_to_sift or ()), *keys]
+        if any(_may_have_unlogged_writes(place) for _, place in links):
+            program.most_sifted = MOST_ROWS - self._keys_sifted
+            if program.most_sifted <= 0:
+                program.sieves = None
+
+    def watch_verdicts(self, task: ShardLookup, fetch: ReadStep, params: Params) -> None:
+        """Record what the sieves have decided for a page, so that the commit can check it."""
+        assert task.sieves and task.verdicts
+        verdicts, links = Verdicts(task.verdicts), self._links(fetch, task.shard, task.sieves)
+        self._keys_sifted += verdicts.keys_tested
+        self._note_input(verdicts.passed)
+        root = self._note_filter(task.shard, fetch, params)
+        root.rows += len(verdicts.failed)
+        if root.is_small:
+            root.sifted_out.setdefault(task, []).extend(verdicts.failed)
+        found = verdicts.checks(task.sieves, [shard for _, shard in links])
+        if not all(self._does_log_show_every_change(shard) for _, shard in links):
+            self._counts += found
+            return
+        for join, shard in links:
+            seen = self._note_filter(shard, join, params)
+            seen.rows += verdicts.keys_tested if shard is not task.shard else 0
+            if seen.is_small:
+                seen.summaries += found
 
     def _note_filter(self, shard: Shard, fetch: ReadStep, params: Params | None) -> _ShardReads:
         """Record that a step of the plan reads the shard, and return all that has been read from it."""
@@ -138,6 +212,10 @@ class Footprint(Snapshot):
 
     @property
     def may_summarize(self) -> bool:
+        return not self._by_position
+
+    @property
+    def may_pass_over_rows(self) -> bool:
         return not self._by_position
 
     def changed_keys(self, shard: Shard) -> list[str] | None:
@@ -164,22 +242,39 @@ class Footprint(Snapshot):
     def watch_summary(
         self, shard: Shard, request: dict[str, Any], reply: SummaryReply, fetch: ReadStep, params: Params
     ) -> bool:
-        """Record counts or sums that the indexes gave, for the commit to repeat. Return whether they may be used.
-
-        They may not if some row will expire. A large commit goes by the change log, and would need to know when.
-        """
-        if self._clocks[shard.slot]:
-            return False
+        """Record counts or sums that the indexes gave, for the commit to repeat. They may always be used."""
         docs, counts = [*(reply.docs or ()), *(reply.end_rows or ())], reply.counts or []
         asked = {name: value for name, value in request.items() if name != "rival"}  # which might now look cheaper
         text = b"\n".join([",".join(map(str, counts)).encode(), reply.unsettled, *docs])
-        check = Check(shard, Recheck(counted=asked, digests=[sha1(text, usedforsecurity=False).hexdigest()]))
+        check = Check(shard, Recheck(counted=asked, digests=[checks.digest(text)]), rests_on_unread_rows=True)
         check.recheck_cost = _WORK_OF_A_GROUP * max(len(docs), len(counts), 1) + len(request["changed"])
         seen = self._note_filter(shard, fetch, params)
         # With many own rows, the figures may include another writer's version of one, which the log is not asked about.
-        (self._counts if self._has_many_own_rows(shard) else seen.summaries).append(check)
+        # Nor does the log show that a row has expired.
+        some_row_will_expire = bool(self._clocks[shard.slot])
+        (self._counts if self._has_many_own_rows(shard) or some_row_will_expire else seen.summaries).append(check)
         self._fingerprint = None
         return True
+
+    def watch_postings(self, shard: Shard, whole_index: Part, parts: list[Part], postings: list[bytes]) -> None:
+        """Record the postings from which a search was counted. The commit must find them the same, and exact."""
+        recheck = Recheck(postings=parts, counted=whole_index, digests=list(map(checks.digest, postings)))
+        check = Check(shard, recheck, rests_on_unread_rows=True)
+        seen, size = self._seen[shard], sum(map(len, postings))
+        check.recheck_cost = _WORK_OF_A_GROUP * len(parts) + size // checks.BYTES_OF_A_SMALL_ROW
+        if self._does_log_show_every_change(shard):
+            seen.bytes += size
+            seen.summaries.append(check)
+        else:
+            self._counts.append(check)
+        self._fingerprint = None
+
+    def _does_log_show_every_change(self, shard: Shard) -> bool:
+        """Tell whether a shard's change log can vouch for rows that were never read.
+
+        It has no entry for an expiry or for another library's write, and is not asked about the transaction's own rows.
+        """
+        return not (self._clocks[shard.slot] or _may_have_unlogged_writes(shard) or shard.store in self._own)
 
     def forget(self, task: ShardLookup) -> None:
         """Drop the pages of a plan that has given way to another, so that the commit does not check them."""
@@ -225,7 +320,24 @@ class Footprint(Snapshot):
             self.index_counts[name] = Check(shards[0], Recheck(counted=counted, count=stored))
         self._fingerprint = None
         self._counts.append(self.index_counts[name])
-        # No index has the block's own writes. The workspace's checks confirm the rows that those replace.
+        return self._with_own_rows(stored, root, params)
+
+    def count_matches(self, catalog: Catalog, search: BoundQuery) -> Op[int | None]:
+        """Return the number of a lone search's rows from its postings, or None if the rows must be read."""
+        if self._by_position:
+            return None
+        plans = yield from answers.cached_plan(catalog, search._replace(snapshot=self))
+        if not isinstance(plans, PagedPlan):
+            return None
+        root = plans.candidates[0].root
+        for shard in root.store.shards:
+            self._note_filter(shard, root, search.params)
+        stored = yield from counting.count_in_index(catalog, search.spec, search.params, self)
+        return None if stored is None else self._with_own_rows(stored, root, search.params)
+
+    def _with_own_rows(self, stored: int, root: ReadStep, params: Params) -> int:
+        """Correct an index's count of a step's rows for the transaction's own writes, which no index has."""
+        # The workspace's checks confirm the rows that those replace.
         own = self._own.get(root.store)
         return max(stored + own.change_in_count(root, params), 0) if own else stored
 
@@ -239,24 +351,28 @@ class Footprint(Snapshot):
             overtaken = len(self.changed.get(shard, ())) > 0  # the pages are not all from the query's instant
             if overtaken:
                 self._fingerprint = None
-            is_repeatable = not (self._by_position or any(task.request or task.skipped for task in seen.pages))
+            is_repeatable = not (self._by_position or any(task.request for task in seen.pages))
             if seen.is_small and is_repeatable and not overtaken:
-                found += [self._repeat_lookup_check(task, texts) for task, texts in seen.pages.items()]
+                found += [self._repeat_lookup_check(task, seen) for task in seen.pages]
                 found += seen.summaries
             else:
                 position = _NEVER if overtaken else self.positions[shard].decode()
                 found.append(Check(shard, Recheck(position=position, before=seen.deadline)))
-            seen.pages, seen.summaries = {}, []
+            seen.pages, seen.sifted_out, seen.summaries = {}, {}, []
         # The workspace will move on. What others changed while the query ran is kept, since `catch_up` must weigh it.
         self._own, self.changed = {}, {shard: set(keys) for shard, keys in self.changed.items()}
         return found
 
-    def _repeat_lookup_check(self, task: ShardLookup, texts: list[bytes]) -> Check:
-        """Return the check that repeats a lookup, and expects these rows from it."""
+    def _repeat_lookup_check(self, task: ShardLookup, seen: _ShardReads) -> Check:
+        """Return the check that repeats a lookup, and expects the same rows from it."""
+        texts, sifted_out = seen.pages[task], seen.sifted_out.get(task, [])
         check = Check.of_lookup(task.shard, task.lookup, [text for text in texts if not self.expired(task.shard, text)])
+        check.recheck.sifted_out = sifted_out or None
+        check.recheck_cost += len(sifted_out)
         # `task.parts` is what was left unread. `most` limits the rows that the recheck reads.
         if task.parts:  # it was read in order, until there were enough rows
-            check.recheck.most, check.recheck.following = len(texts), task.parts[0].get("start", _NEVER)
+            check.recheck.most = len(texts) + len(sifted_out)
+            check.recheck.following = task.parts[0].get("start", _NEVER)
         else:
             check.recheck.most = 2 * MOST_ROWS
         return check

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from rlj_om.api.expressions.sorting import field_term
 from rlj_om.api.expressions.terms import Expr
+from rlj_om.api.queries import reads
 from rlj_om.api.queries.query_state import QueryState
+from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError
 from rlj_om.expr import aggregates, wording
 from rlj_om.expr.compile import item_converter
 from rlj_om.expr.nodes import Aggregate, Term, is_list
 from rlj_om.plan.plans import PagedPlan
-from rlj_om.plan.resolve import tables_in
 from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import kinds
-from rlj_om.transactions.block import current
 from rlj_om.wire.effects import Op
 
 _ROW_COUNT = Aggregate(aggregates.COUNT, None, kinds.INT)
@@ -54,6 +55,10 @@ class _Facet:
         except TypeError:
             raise QueryError(f"facets() cannot count by {wording.term(self.term)}, whose values are no keys.") from None
 
+    def groups(self) -> list[tuple[Any, int]]:
+        """Return the values in the order in which they came, each with the number of rows that have it."""
+        return [(self._shown[key], rows) for key, rows in self._counts.items()]
+
     def counts(self) -> dict[Any, int]:
         """Return the counts, the highest first. Equal counts go by value, with NULL first."""
         ordered = sorted(self._counts.items(), key=lambda item: (-item[1], item[0] is not None, item[0]))
@@ -68,11 +73,12 @@ def _name(field: Any, term: Term) -> str:
     return label or (".".join(term.names) if isinstance(term, Column) else wording.term(term))
 
 
-def _add_rows(facets: Sequence[_Facet], rows: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """Count rows whose last columns are the facets' fields. Return an empty list, so that no row need be kept."""
+def _facets_of_rows(terms: Sequence[Term], rows: Sequence[tuple[Any, ...]]) -> list[list[_Facet]]:
+    """Count rows whose last columns are the terms. Return the facets as a lone result, so that no row need be kept."""
+    facets = list(map(_Facet, terms))
     for place, facet in enumerate(facets, -len(facets)):
         facet.add_rows([row[place] for row in rows])
-    return []
+    return [facets]
 
 
 def _values_query(query: QueryState[Any], terms: Sequence[Term]) -> QueryState[Any]:
@@ -92,28 +98,26 @@ def _indexed_groups(query: QueryState[Any], term: Term) -> Op[BoundQuery | None]
     return bound if isinstance(plan, PagedPlan) and plan.candidates[0].root.summary else None
 
 
-def _count_at_one_instant(query: QueryState[Any], terms: Sequence[Term]) -> Op[list[_Facet]]:
-    """Return the facets of a query outside any transaction."""
-    catalog, whole = _values_query(query, terms)._bound_query()
-    facets: list[_Facet] = []
-
-    def read(snapshot: Snapshot) -> Op[None]:
-        """Count each facet from an index where one serves, and all the others in one pass over the rows."""
-        facets[:], unindexed = map(_Facet, terms), []
-        for facet in facets:
-            groups = yield from _indexed_groups(query, facet.term)
-            if groups:
-                facet.add_groups((yield from answers.rows(catalog, groups._replace(snapshot=snapshot))))
-            else:
-                unindexed.append(facet)
-        if unindexed:
-            _, bound = _values_query(query, [facet.term for facet in unindexed])._bound_query()
-            unsorted = bound.spec._replace(order=())  # a search has been given its order by relevance
-            bound = bound._replace(spec=unsorted, snapshot=snapshot, shape=lambda rows: _add_rows(unindexed, rows))
-            yield from answers.rows(catalog, bound)
-
-    yield from answers.at_one_instant(catalog, tables_in(whole.spec), read)
-    return facets
+def _count_facets(
+    catalog: Catalog, query: QueryState[Any], terms: Sequence[Term], snapshot: Snapshot
+) -> Op[list[dict[Any, int]]]:
+    """Count each facet from an index where one serves, and all the others in one pass over the rows."""
+    facets, unindexed = list(map(_Facet, terms)), []
+    for facet in facets:
+        groups = yield from _indexed_groups(query, facet.term)
+        if groups:
+            facet.add_groups((yield from answers.rows(catalog, groups._replace(snapshot=snapshot))))
+        else:
+            unindexed.append(facet)
+    if unindexed:
+        terms_to_read = [facet.term for facet in unindexed]
+        _, bound = _values_query(query, terms_to_read)._bound_query()
+        unsorted = bound.spec._replace(order=())  # a search has been given its order by relevance
+        bound = bound._replace(spec=unsorted, snapshot=snapshot, shape=partial(_facets_of_rows, terms_to_read))
+        for facets_of_batch in (yield from answers.rows(catalog, bound)):
+            for facet, of_batch in zip(unindexed, facets_of_batch, strict=True):
+                facet.add_groups(of_batch.groups())
+    return [facet.counts() for facet in facets]
 
 
 def count_values(query: QueryState[Any], fields: Sequence[Any]) -> Op[dict[str, dict[Any, int]]]:
@@ -126,9 +130,6 @@ def count_values(query: QueryState[Any], fields: Sequence[Any]) -> Op[dict[str, 
         raise QueryError(f"Two of the facets {', '.join(names)} have one name. Give one of them a label().")
     whole = {"_offset": 0, "_limit": None, "_after": None, "_shape": None}
     query = query._copy_as(QueryState, whole, order=(), has_limit_or_offset=False, includes=())
-    if current() is None:
-        facets = yield from _count_at_one_instant(query, terms)
-    else:
-        facets = list(map(_Facet, terms))
-        _add_rows(facets, (yield from _values_query(query, terms)._all()))
-    return {name: facet.counts() for name, facet in zip(names, facets, strict=True)}
+    catalog, values = _values_query(query, terms)._bound_query()
+    counts = yield from reads.at_one_instant(catalog, values, partial(_count_facets, catalog, query, terms))
+    return dict(zip(names, counts, strict=True))

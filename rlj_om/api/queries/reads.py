@@ -11,6 +11,8 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.resolve import tables_in
 from rlj_om.read import answers, explaining
 from rlj_om.read.answers import BoundQuery
+from rlj_om.read.snapshot import Snapshot
+from rlj_om.read.text import counting
 from rlj_om.transactions.answers import as_multiset, comparable_copy
 from rlj_om.transactions.block import Block, current
 from rlj_om.transactions.footprints import Footprint
@@ -62,6 +64,17 @@ def _in_block(
     return block.query(catalog, tables_in(bound_query.spec), query, summary or whole, identity_of(bound_query))
 
 
+def at_one_instant(catalog: Catalog, covering: BoundQuery, read: Callable[[Snapshot], Op[T]]) -> Op[T]:
+    """Call `read` with one snapshot for all its queries, which read only tables that the `covering` query does.
+
+    In a transaction they are one read, whose commit fails if the result would then differ.
+    """
+    block, tables = current(), tables_in(covering.spec)
+    if block is None:
+        return answers.at_one_instant(catalog, tables, read)
+    return reading.from_server(tables, block.query(catalog, tables, read, comparable_copy, identity_of(covering)))
+
+
 def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
     """Return the operation that counts a query's results. In a transaction it uses an index where it can."""
     block = current()
@@ -71,6 +84,8 @@ def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
     def query(footprint: Footprint) -> Op[int]:
         plans = yield from answers.plan_without_snapshot(catalog, bound_query)
         total = (yield from footprint.count(catalog, plans, bound_query.params)) if plans else None
+        if not plans and counting.is_lone_search(bound_query.spec):
+            total = yield from footprint.count_matches(catalog, bound_query)
         return (yield from answers.count(catalog, bound_query._replace(snapshot=footprint))) if total is None else total
 
     tables = tables_in(bound_query.spec)

@@ -10,7 +10,7 @@ from rlj_om.expr.nodes import Spec
 from rlj_om.plan.planner import shards_by_slot
 from rlj_om.read import unread_rows
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.read.text.postings import ShardPostings, read_postings
+from rlj_om.read.text.postings import ShardPostings, postings_parts, read_postings
 from rlj_om.schema.text.search import TextSearch
 from rlj_om.schema.text.search_box import Alternative
 from rlj_om.scripts.read_protocol import SummaryReply
@@ -31,30 +31,34 @@ def _count_matches(search: TextSearch, every_word: TextSearch, postings: ShardPo
     return len(matches.matches_of(search.alternatives, rows_with_word).numbers)
 
 
-def count_in_index(catalog: Catalog, spec: Spec, params: Params) -> Op[int | None]:
-    """Return the number of rows that match a lone search, or None if only reading them can tell."""
+def count_in_index(catalog: Catalog, spec: Spec, params: Params, shared: Snapshot | None = None) -> Op[int | None]:
+    """Return the number of stored rows that match a lone search, or None if only reading them can tell.
+
+    Each shard's postings are counted, unless some row may be missing from them, changed or expired. `shared` is a
+    transaction's snapshot, which is shown what the count rests on.
+    """
     [test] = full_text.searches_in(spec.where)
     search: TextSearch = params[full_text.parameter_of(test)]
     phrases = tuple(phrase for side in search.alternatives for phrase in (*side.wanted, *side.unwanted))
+    if not (phrases and search.needs_a_word and all(map(search.is_one_word, phrases))):
+        return None
     every_word = replace(search, alternatives=(Alternative(phrases),))
-
-    def attempt() -> Op[int | None]:
-        """Count the matches in each shard's postings, unless some row may be missing from them, changed or expired."""
-        store = yield from catalog.bind(spec.root.table)
-        index = text_index(store, full_text.columns_of(test))
-        if not (index and store.reads_as_indexed(spec.root.table)):
+    store = yield from catalog.bind(spec.root.table)
+    index = text_index(store, full_text.columns_of(test))
+    if not (index and store.reads_as_indexed(spec.root.table)):
+        return None
+    snapshot = shared or Snapshot(catalog.server, shards_by_slot([store]))
+    snapshot.check_covers(shards_by_slot([store]))
+    # A count of the whole index is asked for only as proof. The server gives that `summary` only if the index lists
+    # exactly the table's rows, and names as `unconfirmed` those that may have expired.
+    whole_index = {"index": index.name, "spans": [["", "\x7f"]]}  # every member starts with a digit
+    shards = yield from read_postings(snapshot, store.shards, index, every_word, whole_index)
+    for postings in shards:
+        if postings.summary is None or len(snapshot.changed.get(postings.shard, ())) > 0:
             return None
-        snapshot, total = Snapshot(catalog.server, shards_by_slot([store])), 0
-        # A count of the whole index is asked for only as proof. The server gives that `summary` only if the index lists
-        # exactly the table's rows, and names as `unconfirmed` those that may have expired.
-        whole_index = {"index": index.name, "spans": [["", "\x7f"]]}  # every member starts with a digit
-        for postings in (yield from read_postings(snapshot, store.shards, index, every_word, whole_index)):
-            if postings.summary is None or snapshot.changed.get(postings.shard):
-                return None
-            if not (yield from unread_rows.are_there(postings.shard, SummaryReply._make(postings.summary).unconfirmed)):
-                return None
-            total += _count_matches(search, every_word, postings)
-        return total
-
-    is_exact = phrases and search.needs_a_word and all(map(search.is_one_word, phrases))
-    return (yield from catalog.with_retries(attempt)) if is_exact else None
+        if not (yield from unread_rows.are_there(postings.shard, SummaryReply._make(postings.summary).unconfirmed)):
+            return None
+    for postings in shards:
+        packed = [word for fields in postings.postings for words in fields for word in words]
+        snapshot.watch_postings(postings.shard, whole_index, postings_parts(index, every_word), packed)
+    return sum(_count_matches(search, every_word, postings) for postings in shards)

@@ -30,13 +30,13 @@ class ShardPostings(NamedTuple):
     summary: Any  # the SummaryReply, if one was asked for and the index is exact
 
 
-def _parts(index: TextIndex, search: TextSearch) -> list[Part]:
-    """Return the parts that read the index's totals, and the postings of each wanted word."""
-    parts = [index.totals(_TOTALS)]
+def postings_parts(index: TextIndex, search: TextSearch) -> list[Part]:
+    """Return the parts that read the postings of each wanted word. Their labels count from 1."""
+    parts: list[Part] = []
     for fields in search.words:
         for field, words in enumerate(fields):
             for word in words:
-                parts.append(index.postings(field, word, len(parts)))
+                parts.append(index.postings(field, word, len(parts) + 1))
     return parts
 
 
@@ -111,6 +111,6 @@ def read_postings(
     Where there are no more than `few` postings, their rows come with them, which saves a round trip.
     """
     last_parts = [index.few_rows(few, _ROWS)] if few else []
-    parts = dict.fromkeys(shards, _parts(index, search) + last_parts)
-    replies, summaries = yield from read_labelled_parts(snapshot, parts, summary)
+    parts = [index.totals(_TOTALS), *postings_parts(index, search), *last_parts]
+    replies, summaries = yield from read_labelled_parts(snapshot, dict.fromkeys(shards, parts), summary)
     return [_shard_postings(shard, search, replies[shard], summaries[shard]) for shard in shards]

@@ -14,14 +14,14 @@
 
 -- Runs a lookup in pages of `most` rows, and returns the parts of it that are left.
 -- `take` is called with each page's documents. It returns the bytes that it holds so far, and whether it has enough.
--- Stops as 'large' if those bytes pass `max_bytes` before the lookup's end.
-local function run_lookup_unpaged(shard, lookup, most, max_bytes, take)
+-- Stops as 'large' if those bytes pass `max_bytes` before the lookup's end. read/page.lua describes `sifting`.
+local function run_lookup_unpaged(shard, lookup, most, max_bytes, take, sifting)
   local bytes, enough = 0, false
   max_bytes = math.max(max_bytes or math.huge, 0)
   while #lookup > 0 and bytes <= max_bytes and not enough do
     local docs
     work_left = 2 ^ 15
-    docs, lookup = run_lookup(shard, lookup, most)
+    docs, lookup = run_lookup(shard, lookup, most, sifting)
     bytes, enough = take(docs)
   end
   for _, part in ipairs(lookup) do -- no RediSearch cursor may outlive the script

@@ -51,6 +51,9 @@ local function fetch_into_page(shard, page, keys, first, last, named, fetch)
   local sifting = page.sifting
   if sifting then
     keys = sifting.sift(keys, first, last, named)
+    if sifting.dropped_keys_take_room then
+      page.most = page.most - (last - first + 1 - #keys)
+    end
     first, last = 1, #keys
     if sifting.tested >= sifting.most_tested then
       page.most = 0 -- which ends the page

@@ -26,6 +26,7 @@
 --   lib/common.lua: check_eviction_policy, run_script
 --   lib/shard.lua: open_shard
 --   log/read.lua: read_log
+--   lookups/usable_keys.lua: is_usable_key, part_with_keys
 --   read/page.lua: max_search_results, run_lookup, work_left
 --   read/replies.lua: clock, has_expired_rows, new_index_health
 --   read/screen.lua: screened_fetch
@@ -34,12 +35,11 @@
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/shared
 --#include log/read
+--#include lookups/usable_keys
 --#record ReadReply
 --#record ShardState
 --#record FoundRows
---#constants ESCAPED
 
-local MOST_DIGITS = 15 -- of a key that is sure to be exact as a double
 local FEW_ROWS = 64 -- a join that a filter may make needless is run only for this many rows
 local FEW_MATCHES = 128 -- and only until it has found this many
 
@@ -73,34 +73,6 @@ local function likeliest_program(sizes)
     end
   end
   return best
-end
-
--- Tells whether a primary key might be stored under another text, to keep clear of this library's own keys.
--- ESCAPED lists how such keys begin.
-local function may_be_escaped(key)
-  for i = 1, #ESCAPED do
-    if key:find(ESCAPED[i], 1, true) == 1 then
-      return true
-    end
-  end
-  return false
-end
-
--- Tells whether a text, or else a whole number's digits, can be looked up just as it is.
-local function is_usable_key(key, is_text)
-  if is_text then
-    return key ~= '' and not key:find('[%c"\\]') and not may_be_escaped(key)
-  end
-  return #key <= MOST_DIGITS and (key:find('^-?[1-9]%d*$') or key == '0')
-end
-
--- Returns a new part that looks these keys up as the given one would. Running it may sort the list.
-local function part_with_keys(template, keys)
-  local part = { keys = keys }
-  for name, value in pairs(template) do
-    part[name] = value
-  end
-  return part
 end
 
 -- Returns the distinct values of the join's field in these documents, where they can serve as keys unchanged.
@@ -173,6 +145,7 @@ local function run_program(program)
   local root = { docs = docs, rest = #rest > 0 and cjson.encode(rest), skipped = shard.reply.skipped_rows }
   if sifting then
     root.sifted, root.keys = sifting.tested, sifting.passed[1] and cjson.encode(sifting.passed)
+    root.verdicts = sifting.verdicts[1] and cjson.encode(sifting.verdicts)
   end
   local followed = program.recursion and #rest == 0 and add_further_levels(shard, docs, program.recursion)
   root.followed = followed and followed[1] and cjson.encode(followed)

@@ -19,11 +19,14 @@
 --   lookups/definitions.lua: search_functions
 --   lookups/members.lua: primary_keys_of
 --   lookups/rows.lua: ROWS_PER_COMMAND, redis_keys_of
+--   lookups/usable_keys.lua: MOST_DIGITS, is_usable_key, key_in_name, part_with_keys
 --   lookups/value_bounds.lua: bounds_of_value
 --   read/page.lua: run_lookup, work_left
---   read/read.lua: MOST_DIGITS, is_usable_key, part_with_keys, shards
+--   read/read.lua: shards
 --   read/replies.lua: has_expired_rows
 -- lib/shard.lua describes the fields of a `shard`.
+--#include lookups/usable_keys
+--#constants PASSES FAILS UNSURE
 
 local ROWS_PER_KEY, SPARE_ROWS = 8, 64 -- a link that has more rows than this is left to the client
 local WORK_PER_KEY = 40 -- enough for those rows, or for a RediSearch query
@@ -219,6 +222,27 @@ local function keys_passing(sieve, keys, unsure)
   return kept
 end
 
+-- Returns those of the keys that may pass every sieve, and the set of the ones that also may not.
+local function keys_passing_all(sieves, keys)
+  local unsure = {}
+  for _, sieve in ipairs(sieves) do
+    keys = keys[1] and keys_passing(sieve, keys, unsure) or keys
+  end
+  return keys, unsure
+end
+
+-- Returns a text with a letter for each key's verdict, given the two results of `keys_passing_all`.
+local function spell_verdicts(keys, kept, unsure)
+  local letter_of, letters = {}, {}
+  for _, key in ipairs(kept) do
+    letter_of[key] = unsure[key] and UNSURE or PASSES
+  end
+  for i, key in ipairs(keys) do
+    letters[i] = letter_of[key] or FAILS
+  end
+  return table.concat(letters)
+end
+
 -- Tells whether every table of the sieves is as it was at the reader's instant, and lists no row that has expired.
 local function are_current(sieves)
   for _, sieve in ipairs(sieves) do
@@ -234,30 +258,36 @@ end
 
 -- Returns the `sifting` for a page of the program's rows (see read/page.lua), or nil if the sieves cannot be used now.
 -- It counts the keys that were `tested` and `kept`, and lists in `passed` those that are sure to pass every sieve.
+-- If the program `lists_verdicts`, `verdicts` has each batch of keys that were tested, with their verdicts.
 local function new_sifting(program)
   if not are_current(program.sieves) then
     return nil
   end
   local shard, is_text = shards[program.shard], program.sieves[1].links[1].part.text
-  local sifting = { tested = 0, kept = 0, passed = {}, most_tested = program.most_sifted or math.huge }
+  local sifting = { tested = 0, kept = 0, passed = {}, verdicts = {}, most_tested = program.most_sifted or math.huge }
+  local is_left_alone = {}
+  for _, key in ipairs(program.keys_not_to_sift or {}) do
+    is_left_alone[key] = true
+  end
 
   -- Returns those of names[first..last] that may pass. They are primary keys, or with `named` Redis keys.
   function sifting.sift(names, first, last, named)
-    local keys, kept, unsure = {}, {}, {}
+    local keys, kept = {}, {}
     for i = first, last do
-      local key = named and names[i]:sub(#shard.row_prefix + 1, -#shard.row_suffix - 1) or names[i]
+      local key = named and key_in_name(shard, names[i]) or names[i]
       -- Only RediSearch can name a row whose integer key this library has not spelt.
       local is_our_short_integer = not (named or is_text) and #key <= MOST_DIGITS
-      if is_our_short_integer or is_usable_key(key, is_text) then
+      if not is_left_alone[key] and (is_our_short_integer or is_usable_key(key, is_text)) then
         keys[#keys + 1] = key
-      else -- it cannot be looked up, so its row goes to the client untested
+      else -- its row goes to the client untested
         kept[#kept + 1] = names[i]
       end
     end
-    for _, sieve in ipairs(program.sieves) do
-      keys = keys[1] and keys_passing(sieve, keys, unsure) or keys
+    local passing, unsure = keys_passing_all(program.sieves, keys)
+    if program.lists_verdicts and keys[1] then
+      table.insert(sifting.verdicts, { keys, spell_verdicts(keys, passing, unsure) })
     end
-    for _, key in ipairs(keys) do
+    for _, key in ipairs(passing) do
       kept[#kept + 1] = named and shard.row_prefix .. key .. shard.row_suffix or key
       sifting.passed[#sifting.passed + 1] = not unsure[key] and key or nil
     end

@@ -4,7 +4,10 @@
 --   {position, before}                   The shard's change log must not have moved, nor a row have expired.
 --   {counted, count}                     A count must be the same.
 --   {counted, digests}                   The counts or sums by group that it asks for must have this one digest.
---   {lookup, digests, most, following}   A lookup must give just the rows with these SHA-1 digests.
+--   {counted, postings, digests}         A full-text index must be exact, and some words' postings have these digests.
+--   {lookup, digests, most, following}   A lookup must give just the rows with these SHA-1 digests. It may also have a
+--                                        number of rows `skipped` by rank, and keys that were `sifted_out`.
+--   {sifted}                             Some sieves must give the same verdicts on the same keys.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
 --
@@ -14,9 +17,12 @@
 -- time.
 --
 -- Expects in scope, or includes:
+--   lib/shard.lua: open_shard
 --   lookups/unpaged.lua: run_lookup_unpaged
+--   lookups/usable_keys.lua: key_in_name
 --   read/page.lua: run_step
 --   read/shared.lua: rank_functions, work_budget
+--   read/sieve.lua: are_current, keys_passing_all, spell_verdicts
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/unpaged
 --#constants EXPIRES_MARK EXPIRES
@@ -44,9 +50,26 @@ local function has_expired(shard, doc, clock)
   return ok and type(row[EXPIRES]) == 'number' and row[EXPIRES] <= clock
 end
 
+-- Returns a `sifting` (see read/page.lua) that drops just these keys, and counts them among a page's rows.
+local function sifting_out(shard, keys)
+  --#include lookups/usable_keys
+  local is_dropped, sifting = {}, { tested = 0, kept = 0, most_tested = math.huge, dropped_keys_take_room = true }
+  for _, key in ipairs(keys) do
+    is_dropped[key] = true
+  end
+  function sifting.sift(names, first, last, named)
+    local kept = {}
+    for i = first, last do
+      kept[#kept + 1] = not is_dropped[named and key_in_name(shard, names[i]) or names[i]] and names[i] or nil
+    end
+    return kept
+  end
+  return sifting
+end
+
 -- Returns the unexpired rows of a lookup, and the parts of it that are left.
 -- With `most` it reads one page. Without, it runs to the end, and stops as 'large' past `max_bytes` bytes.
-local function live_rows(shard, lookup, most, clock, max_bytes)
+local function live_rows(shard, lookup, most, clock, max_bytes, sifting)
   -- While this flag is set, no step of the lookup may put work off to a later page.
   local rows, previous_flag, bytes = {}, shard.cache.must_finish_in_script, 0
   shard.cache.must_finish_in_script = not most
@@ -59,7 +82,7 @@ local function live_rows(shard, lookup, most, clock, max_bytes)
     end
     local has_enough = most ~= nil -- one page is all that is wanted
     return bytes, has_enough
-  end)
+  end, sifting)
   shard.cache.must_finish_in_script = previous_flag
   return rows, lookup
 end
@@ -98,19 +121,80 @@ local function summary_digest(shard, asked)
   return redis.sha1hex(docs[1] and head .. '\n' .. table.concat(docs, '\n') or head)
 end
 
+-- Tells whether the postings that each of these parts reads have the digest in the same place.
+-- A page has a part's number and a list of its postings in turn. The newest come first, and the client reverses them.
+local function are_postings_unchanged(shard, parts, digests)
+  local pieces = {}
+  for number = 1, #parts do
+    pieces[number] = {}
+  end
+  run_lookup_unpaged(shard, parts, math.huge, nil, function(page)
+    for i = 1, #page, 2 do
+      for _, piece in ipairs(page[i + 1]) do
+        table.insert(pieces[page[i]], piece)
+      end
+    end
+    return 0, false
+  end)
+  for number, newest_first in ipairs(pieces) do
+    local oldest_first = {}
+    for i = #newest_first, 1, -1 do
+      oldest_first[#oldest_first + 1] = newest_first[i]
+    end
+    if redis.sha1hex(table.concat(oldest_first)) ~= digests[number] then
+      return false
+    end
+  end
+  return true
+end
+
+-- Tells whether sieves give each batch of keys the verdicts that it has beside it. Their links are in these `shards`.
+-- The batches are those of the read, since what a sieve can be sure of depends on the other keys in a batch.
+local function are_verdicts_unchanged(shards, sieves, batches)
+  --#include read/replies
+  --#include read/sieve
+  for _, shard in ipairs(shards) do
+    open_shard(shard)
+  end
+  if not are_current(sieves) then
+    return false
+  end
+  for _, batch in ipairs(batches) do
+    local keys, verdicts = unpack(batch)
+    if spell_verdicts(keys, keys_passing_all(sieves, keys)) ~= verdicts then
+      return false
+    end
+  end
+  return true
+end
+
+-- Tells whether a Recheck's lookup gives the same rows, and begins and ends where it did.
+local function is_lookup_unchanged(shard, recheck, clock)
+  shard.reply.skipped_rows, shard.cache.may_confirm_later = nil, nil -- an earlier recheck may have set these
+  local sifting = recheck.sifted_out and sifting_out(shard, recheck.sifted_out)
+  local rows, parts_left = live_rows(shard, recheck.lookup, recheck.most, clock, nil, sifting)
+  local stopped_at = parts_left[1] and (parts_left[1].start or '') -- nil, like `following`, if the lookup has ended
+  local skips_as_many = (shard.reply.skipped_rows or 0) == (recheck.skipped or 0)
+  return skips_as_many and stopped_at == recheck.following and match_digests(rows, recheck.digests or {})
+end
+
 -- Tells whether one Recheck passes.
 local function is_unchanged(shard, recheck, clock)
   if recheck.position then
     return recheck.position == shard.reply.log_position and clock < (recheck.before or math.huge)
-  elseif recheck.counted and recheck.digests then
+  elseif recheck.sifted then
+    return are_verdicts_unchanged(recheck.sifted.shards, recheck.sifted.sieves, recheck.sifted.batches)
+  elseif recheck.counted and recheck.digests and not recheck.postings then
     return summary_digest(shard, recheck.counted) == recheck.digests[1]
   elseif recheck.counted then
     shard.cache.may_confirm_later = true -- the read has confirmed the rows that are too many for this script
-    return lazy_rank_functions().total_rows(shard, recheck.counted) == recheck.count
+    local total = lazy_rank_functions().total_rows(shard, recheck.counted)
+    if recheck.postings then -- there is a total only if the index lists exactly the table's rows
+      return total ~= nil and are_postings_unchanged(shard, recheck.postings, recheck.digests)
+    end
+    return total == recheck.count
   end
-  local rows, parts_left = live_rows(shard, recheck.lookup, recheck.most, clock)
-  local stopped_at = parts_left[1] and (parts_left[1].start or '') -- nil, like `following`, if the lookup has ended
-  return stopped_at == recheck.following and match_digests(rows, recheck.digests or {})
+  return is_lookup_unchanged(shard, recheck, clock)
 end
 
 -- Returns the numbers of the rechecks that fail.

@@ -5,7 +5,7 @@
 -- Result (Outcome): the server's time, and one result for each part. Without a ticket, a part with
 --   `lookup`    gives its live rows;
 --   `rechecks`  gives the numbers of those that fail;
---   neither     gives the position of the shard's change log.
+--   neither     gives the position of the shard's change log, and when its first row expires, or 0.
 -- With a ticket, a part with
 --   `renew`     extends the ticket's reservations, and gives their number;
 --   `slot`      books a stretch of time at some contended rows, and gives the milliseconds until it begins;
@@ -90,7 +90,8 @@ local function read_part(part, clock)
   elseif part.rechecks then
     return failed_rechecks(shard, part.rechecks, clock)
   end
-  return shard.reply.log_position
+  local first_deadline = call('ZRANGE', shard.cache.deadlines_key, 0, 0, 'WITHSCORES')[2]
+  return { shard.reply.log_position, tonumber(first_deadline or 0) }
 end
 
 return run_script(function()
