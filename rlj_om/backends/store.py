@@ -74,6 +74,11 @@ class Shard:
         return b"other_writer_at" in bytes(self._health)
 
     @property
+    def expects_other_writers(self) -> bool:
+        """Whether other libraries may write here: they can, and `Meta.exclusive` is not set or has proved untrue."""
+        return self.store.shares_rows and (self.has_other_writer or not self.wire.get("exclusive"))
+
+    @property
     def has_wide_rows(self) -> bool:
         """Whether a script has found rows so large that only a few may be fetched at once."""
         return b"has_wide_rows" in bytes(self._health)

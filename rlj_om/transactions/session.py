@@ -66,8 +66,8 @@ class RecordedRead:
 
     def may_miss_foreign_writes(self) -> bool:
         """Whether it is rechecked through a log, which another library's writes do not enter."""
-        # A recheck with a `position` looks at the change log. `shares_rows` means that other libraries can write rows.
-        return any(check.recheck.position and check.shard.store.shares_rows for check in self.checks)
+        # A recheck with a `position` looks at the change log.
+        return any(check.recheck.position and check.shard.expects_other_writers for check in self.checks)
 
     def conflict(self) -> ConflictError:
         """Return the error which says that this read's answer has changed."""

@@ -125,6 +125,28 @@ def test_it_stays_right_when_the_log_has_given_way_to_its_budget(monkeypatch):
                 assert [server.call("XLEN", key) for key in server.call("KEYS", "*Account*rlj:log")] == [0]
 
 
+@pytest.mark.parametrize("kind", [rlj_om.JsonModel, rlj_om.HashModel])
+def test_a_large_read_of_an_exclusive_table_is_not_run_again(search_db, monkeypatch, kind):
+    class Seat(kind, index=True):
+        id: int = Field(primary_key=True)
+        row: int = Field(index=True)
+
+        class Meta:
+            global_key_prefix, exclusive = search_db.base().Meta.global_key_prefix, True
+
+    monkeypatch.setattr(footprints, "MOST_ROWS", 0)
+    Seat.add(Seat(id=key, row=1) for key in range(5))
+    first_row = Seat.find(Seat.row == 1)
+    with rlj_om.trace() as calls, transaction():
+        first_row.all()
+        Seat(id=9, row=2).save()
+    assert sum(call.rows_read for call in calls) == 5
+    with pytest.raises(ConflictError), transaction():
+        first_row.all()
+        Seat(id=10, row=2).save()
+        elsewhere(Seat(id=5, row=1).save)
+
+
 def test_what_redis_om_writes_is_a_change(search_db, size):
     Account = declare(search_db.base()).Account
     Account.add([Account(id=1, owner="ann"), Account(id=2, owner="ann")])
