@@ -100,6 +100,13 @@ class ListingFallbackPlan(RewritablePlan):
 
 
 @dataclass(frozen=True)
+class GroupsFallbackPlan(ListingFallbackPlan):
+    """A plan for the rows that a subquery picks in each group. The other form costs a few rows for each group."""
+
+    groups: ReadStep  # its summary gives a page of them
+
+
+@dataclass(frozen=True)
 class SegmentsFallbackPlan(RewritablePlan):
     """A plan for a page that is sorted by a left-joined column. The other form asks for its NULLs separately."""
 

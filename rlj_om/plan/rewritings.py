@@ -278,11 +278,12 @@ def with_absent_children(spec: Spec) -> Spec:
     A parent is then dropped at its first child, where the join would have read them all.
     """
     null = [test.term for test in conjuncts(spec.where) if isinstance(test, IsNull)]
-    absent = {term.source for term in null if isinstance(term, Column) and _is_one_field(term) and not term.nullable}
     tests = []
     for join in spec.joins:
+        own = [term for term in null if isinstance(term, Column) and term.source is join.source and _is_one_field(term)]
+        is_absent = any(not column.nullable or rejects_null(And(join.on), column) for column in own)
         is_by_parent_key = any(link.other is link.other.source.key for link in _links(join.source, conjuncts(join.on)))
-        if join.outer and join.source in absent and is_by_parent_key and not has_subquery(join.on):
+        if join.outer and is_absent and is_by_parent_key and not has_subquery(join.on):
             child = Source(join.source.table, join.source.name)
             children = Spec(child, where=renamed(join.on, join.source, child))
             tests.append(Not(Exists(children, offset=0, limit=None)))

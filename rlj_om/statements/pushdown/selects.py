@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from rlj_om.errors import QueryError
-from rlj_om.statements.pushdown import partial_totals, per_row, split
+from rlj_om.statements.pushdown import partial_totals, per_row, split, value_sets
 from rlj_om.statements.pushdown.paging import WantedRows
 from rlj_om.statements.pushdown.split import RedisRead
 from rlj_om.statements.pushdown.translate import require
@@ -18,7 +18,7 @@ def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> l
     """
     if any(isinstance(item, CommonTable) and outer_sources(item) for item in walk(select)):
         return []  # such a table names the columns of a SELECT that does not hold it, and would lose them
-    reads = []
+    reads, used_as_sets = [], value_sets.cores_used_as_sets(select)
     for item in walk(select):  # the walk goes on into what is left of each changed SELECT
         if not isinstance(item, Select):
             continue
@@ -29,6 +29,9 @@ def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> l
             with suppress(QueryError):
                 require(core.grouped or core not in wanted)  # a page of values is better read in order
                 reads.append(split.distinct_values(core, order))
+            with suppress(QueryError):
+                require(core in used_as_sets)
+                reads.append(value_sets.each_value_once(core))
             for source in core.sources:
                 with suppress(QueryError):
                     reads.append(per_row.with_subqueries(core, source))
