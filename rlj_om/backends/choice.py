@@ -49,15 +49,17 @@ def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:
 
 
 def optional_indexes(table: Table, backend: Backend) -> list[Index]:
-    """Return the sorted sets of the foreign keys that only RediSearch would index. An older table may lack them.
+    """Return the sorted sets of foreign keys and bools that only RediSearch would index. Older tables may lack them.
 
-    RediSearch takes a query for each parent to tell which have children, where a sorted set takes a seek.
+    RediSearch takes a query for each parent to tell which have children, where a sorted set takes a seek. Nor can it
+    give the first rows in the order of a bool.
     """
     required = _required_indexes(table, backend)
     return [
         order
         for column in table.columns
-        if table.is_foreign_key(column) and not column.many and Index("search", (column.path,)) in required
+        if table.is_foreign_key(column) or (column.kind is kinds.BOOL and _asks_for_order(table, column))
+        if not column.many and Index("search", (column.path,)) in required
         if (order := Index("order", (column.path,))) not in required and not _leads_a_sorted_set(table, column)
     ]
 
@@ -102,9 +104,7 @@ def _indexes_for_column(store: type[Store], table: Table, column: Column, constr
     wanted: list[Index] = []
     if column.separator and options.index and not options.full_text_search:
         wanted.append(Index("words", (column.path,), splitting(column.separator)))
-    # A key is looked up by value, and long text by its words. Only `sortable` asks for their order.
-    is_only_looked_up = table.is_foreign_key(column) or options.full_text_search
-    needs_order = options.sortable or (options.index and not is_only_looked_up)
+    needs_order = _asks_for_order(table, column)
     if not (needs_order or options.index or constrained):
         return wanted
     order = Index("order", (column.path,))
@@ -113,8 +113,15 @@ def _indexes_for_column(store: type[Store], table: Table, column: Column, constr
     if own.form != "search":
         return [*wanted, order, own]
     # RediSearch serves equality by itself, so a sorted set is worth keeping only for values that can be sorted by.
-    is_sortable = not column.many and column.kind is not kinds.BOOL
+    is_sortable = not column.many and column.kind is not kinds.BOOL  # that of a bool is among the optional ones
     return [*wanted, own, order] if needs_order and is_sortable else [*wanted, own]
+
+
+def _asks_for_order(table: Table, column: Column) -> bool:
+    """Tell whether a column's options ask for an index that has its order."""
+    # A key is looked up by value, and long text by its words. Only `sortable` asks for their order.
+    is_only_looked_up = table.is_foreign_key(column) or column.options.full_text_search
+    return bool(column.options.sortable or (column.options.index and not is_only_looked_up))
 
 
 def _leads_a_sorted_set(table: Table, column: Column) -> bool:

@@ -18,7 +18,7 @@ from rlj_om.wire.server import SLOTS, slot_of
 
 CLAIMS = "rlj:claims"
 
-_ESCAPE = "rlj:key:"
+ESCAPE = "rlj:key:"  # begins the text of a primary key that cannot be stored as it is spelt
 _OURS, *_REDIS_OM_KEYS = ESCAPED
 
 
@@ -33,15 +33,15 @@ def row_key(kind: Kind, names: dict[str, str], value: Any) -> str:
     if names:
         key = names.get(key, key)
     if key.startswith(_OURS) or "\0" in key or key in _REDIS_OM_KEYS:
-        return _ESCAPE + key.encode().hex()
+        return ESCAPE + key.encode().hex()
     return key
 
 
 def value_of_row_key(kind: Kind, names: dict[str, str], key: str) -> Any:
     """Return the primary key from which `row_key` made this text, or None if it cannot have."""
     try:
-        if key.startswith(_ESCAPE):
-            key = bytes.fromhex(key.removeprefix(_ESCAPE)).decode()
+        if key.startswith(ESCAPE):
+            key = bytes.fromhex(key.removeprefix(ESCAPE)).decode()
         elif key.startswith(_OURS):
             return None
         if kind is IP and not names:

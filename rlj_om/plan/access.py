@@ -60,6 +60,8 @@ class AccessPath:
     parts_within_radius: Callable[[Params, float], list[Part]] | None = None
     # From an offset, a limit and whether one shard is read, to a lookup of only the rows that the result needs.
     ranked_parts: Callable[[Params, int, int | None, bool], list[Part] | None] | None = None
+    # Its index has the rows but not their order, which a script finds by looking through their primary keys.
+    chooses_keys: bool = False
     names_rows_once: bool = False  # it names no row twice, unless another library wrote that row
     # For one value, the command that names its rows in a shard, if they are few.
     equality_command: Callable[[Shard, Params], tuple[Any, ...] | None] | None = None

@@ -13,9 +13,11 @@ from rlj_om.plan import steps
 from rlj_om.plan.plans import PhysicalPlan, VectorSearchPlan
 from rlj_om.plan.steps import JoinStep, ReadStep, Step
 from rlj_om.schema.tables.table import Source
+from rlj_om.schema.values import kinds
 
 _UNMEASURED_SHARE = 0.3  # of the rows, that pass a condition which no index has measured
 SIFTED_KEY_COST = 0.25  # of testing a key or a row inside Redis, in rows brought to Python
+CHOSEN_KEY_COST = 0.1  # of looking at a key inside Redis, to choose the least or the greatest
 _MATCHES_OF_A_VALUE = 10  # where a join's key is neither table's primary key
 
 
@@ -60,6 +62,11 @@ def _most_root_rows(plan: PhysicalPlan, rows_needed: int | None) -> int | None:
     return None
 
 
+def looks_at_every_key(root: ReadStep) -> bool:
+    """Tell whether the root's first rows are known only once a script has compared all its whole-number keys."""
+    return root.access.chooses_keys and root.store.key_kind is kinds.INT
+
+
 class Estimate:
     """The rows that each step of a plan is expected to bring from the server."""
 
@@ -76,6 +83,7 @@ class Estimate:
         self._sizes, self._rows_needed = sizes, rows_needed
         root = plan.root
         self.rows_read: dict[Step, float] = {root: sizes.roots[root]}
+        self._keys_looked_at = sizes.roots[root] if stops_early and looks_at_every_key(root) else 0
         self._stoppable: list[Step] = [root] if stops_early else []  # the steps that a limit cuts short
         if most := _most_root_rows(plan, rows_needed):
             self.rows_read[root], self._stoppable = min(sizes.roots[root], most), []
@@ -97,8 +105,9 @@ class Estimate:
 
     @property
     def cost(self) -> float:
-        """The rows that the whole plan reads, and as many more as its sieves cost."""
-        return sum(self.rows_read.values()) + SIFTED_KEY_COST * self._rows_sifted
+        """The rows that the whole plan reads, and as many more as its work on keys inside Redis costs."""
+        in_redis = SIFTED_KEY_COST * self._rows_sifted + CHOSEN_KEY_COST * self._keys_looked_at
+        return sum(self.rows_read.values()) + in_redis
 
     def _cut_short(self, needed: int | None, results: float) -> None:
         """Reduce the reading that can stop early to the share that gives the needed results."""

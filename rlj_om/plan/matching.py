@@ -222,13 +222,15 @@ class IndexMatch:
         for key in keys:
             if key.term not in (*self.columns[: self.equality_count], *held, *(sort.term for sort in left)):
                 left.append(key)
+                if key.term is self.columns[0].source.key:  # no two rows tie in that
+                    break
         return left
 
     def order(self, keys: Sequence[SortKey]) -> IndexOrder:
         """Return how far, and in which direction, the index's order within a span agrees with the sort keys.
 
-        The result's `keys_descend` is set only if the next sort key is a whole-number primary key, and gives its
-        direction.
+        The result's `keys_descend` is set only if the next sort key is a primary key that a script can sort the ties
+        by, and gives its direction.
         """
         left, rest = (
             self.varying_sort_keys(keys),
@@ -245,11 +247,38 @@ class IndexMatch:
         mirror = len(flips) == len(left) and all(flip != reverse for flip in flips[agreeing:])
         # Whether the index decides the whole order: it has all the keys, or one that no two rows share.
         total = agreeing == len(left) or any(map(self.index.store.is_key, (c.path for c, _ in rest[:agreeing])))
-        store, following = self.index.store, None if total else left[agreeing]
-        has_number_keys = store.key_kind is kinds.INT and not store.record.key_names
-        is_by_key = following and has_number_keys and following.term is self.columns[0].source.key
-        keys_descend = following.descending if following and is_by_key else None
-        return IndexOrder(reverse, self.equality_count + agreeing, total, mirror and not total, keys_descend)
+        if total:
+            return IndexOrder(reverse, self.equality_count + agreeing, is_total=True)
+        following, fields = left[agreeing], self.equality_count + agreeing
+        is_by_key = following.term is self.columns[0].source.key and self._can_sort_keys(fields)
+        return IndexOrder(
+            reverse,
+            fields,
+            is_total=False,
+            reversed_fields=len(left) - agreeing if mirror else 0,
+            keys_descend=following.descending if is_by_key else None,
+        )
+
+    def _can_sort_keys(self, fields: int) -> bool:
+        """Tell whether a script can put in order the primary keys of the rows that tie in this many leading fields.
+
+        It compares whole numbers. Texts are in order already, if no other field comes before them.
+        """
+        store = self.index.store
+        are_texts_in_order = store.key_kind is kinds.TEXT and fields == len(self.index.fields)
+        return (store.key_kind is kinds.INT or are_texts_in_order) and not (
+            store.record.key_names or store.key_path.fold
+        )
+
+    def tie_breakers(self, order: IndexOrder) -> list[Column]:
+        """Return the columns that sort the rows which tie in the index, if an ordered read can go by them."""
+        if order.reverses_ties:
+            return self.columns[order.agreeing_fields :][: order.reversed_fields]
+        return [] if order.keys_descend is None else [self.columns[0].source.key]
+
+    def window(self, order: IndexOrder) -> Callable[[Spans, int, int], list[Part]]:
+        """Return a function that makes the lookup for `take` rows of each span in this order, after `skip` rows."""
+        return self.index.window(self.equality_count, order)
 
     def order_across_spans(self, keys: Sequence[SortKey], varying: Collection[Term] = ()) -> IndexOrder:
         """Return how far the sort keys agree with the order that merging the spans gives.

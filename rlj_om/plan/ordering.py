@@ -11,7 +11,7 @@ find them.
 
 An `OrderedLookup` is parts that give rows in order, with a test of whether all that is left of them sorts after the
 last row needed. A path's `ranked_parts` picks rows by their ranks instead, or gives None if it cannot.
-`index.window(order)` makes the function for that, which takes the spans, the rows to skip and the rows to take. A
+`match.window(order)` makes the function for that, which takes the spans, the rows to skip and the rows to take. A
 keyset position is the sort keys' values in the last row of the previous page.
 """
 
@@ -23,6 +23,7 @@ from itertools import takewhile
 from typing import Any
 
 from rlj_om.backends.lookups import Part
+from rlj_om.backends.sorted_sets.ordered_reads import ordered_lookups
 from rlj_om.backends.sorted_sets.spans import IndexOrder, OrderedLookup
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates, functions
@@ -99,20 +100,20 @@ def _ordered_path(
     `written_start` is such a position that the query's own conditions spell out.
     """
     index, sorted_by = match.index, match.columns[match.equality_count : order.agreeing_fields]
+    columns = [*sorted_by, *match.tie_breakers(order)]
 
     def lookups(params: Params) -> list[OrderedLookup]:
         if not match.has_exact_spans(params):
             return [OrderedLookup(match.rows(params), None)]
-        spans = match.spans(params)
+        spans, start = match.spans(params), []
         if position:
-            values = [None if (last := position[column]) is None else params[last.number] for column in sorted_by]
-            spans = index.starting_at(spans, match.equality_count, values, order.reverse)
+            start = [None if (last := position[column]) is None else params[last.number] for column in columns]
+            spans = index.starting_at(spans, match.equality_count, start[: len(sorted_by)], order.reverse)
         elif len(values := _sure_values(written_start, sorted_by, params)) > 1:  # the spans allow for the first
             spans = index.starting_at(spans, match.equality_count, values, order.reverse)
-        return index.merged(spans, match.equality_count, order)
+        return ordered_lookups(index, spans, match.equality_count, order, start)
 
-    tie_breaker = [] if order.keys_descend is None else [match.columns[0].source.key]
-    return AccessPath(description, ORDERED, match.rows, match.serves, [*sorted_by, *tie_breaker], lookups)
+    return AccessPath(description, ORDERED, match.rows, match.serves, columns, lookups)
 
 
 def _sure_values(start: Sequence[tuple[Param, Param]], columns: Sequence[Column], params: Params) -> list[Any]:
@@ -139,6 +140,30 @@ def _in_index_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Access
         scan.conditions, [next(key for key in keys if key.term is column) for column in sorted_by]
     )
     return _ordered_path(*fit, description, keyset.position_in(scan.conditions, keys), start)
+
+
+def _by_choosing_keys(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
+    """Return the path through one value's rows in an index, for an order by primary key that the index lacks."""
+    found = [(match, match.order(keys)) for match in _matches(store, scan) if match.equality_count]
+    fitting = [
+        (match, order)
+        for match, order in found
+        if order.keys_descend is not None and order.agreeing_fields == match.equality_count
+        if not match.has_several_spans
+    ]
+    if not fitting:
+        return None
+    match, order = max(fitting, key=lambda fit: len(fit[0].serves))
+    operators = ("<", "<=", functions.UP_TO) if order.keys_descend else (">", ">=")
+    bounds = restrictions(scan.conditions, *operators, on=scan.source.key)
+    key_class = int if store.key_kind is kinds.INT else str
+
+    def lookups(params: Params) -> list[OrderedLookup]:
+        start = [params[test.number] for test in bounds if params[test.number].__class__ is key_class][-1:]
+        return ordered_lookups(match.index, match.spans(params), match.equality_count, order, start)
+
+    description = f"{describe_index(store, match.index.index)}, choosing the first primary keys inside Redis"
+    return AccessPath(description, ORDERED, match.rows, match.serves, [scan.source.key], lookups, chooses_keys=True)
 
 
 def _branches_in_order(store: Store, scan: Scan, node: Or, keys: Sequence[SortKey]) -> AccessPath | None:
@@ -175,6 +200,9 @@ def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Iterator[Acce
             choices = [node for node in scan.conditions if isinstance(node, Or) and len(node.parts) <= _MOST_BRANCHES]
             paths = [_branches_in_order(store, scan, node, keys) for node in choices[:1]]
             paths = [path for path in paths if path] or [_in_index_order(store, scan, keys)]
+            by_keys = _by_choosing_keys(store, scan, keys)
+            if by_keys and not (paths[0] and set(by_keys.serves) <= set(paths[0].serves)):
+                paths.append(by_keys)
     return filter(None, paths)
 
 
@@ -286,7 +314,7 @@ def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPat
     if not fit:
         return _keyset_page_by_rank(store, scan, keys)
     match, order = fit
-    index, window = match.index, match.index.window(order)
+    index, window = match.index, match.window(order)
     merged_order = match.order_across_spans(keys)
     can_merge = merged_order.agreeing_fields > match.equality_count
 
@@ -317,7 +345,7 @@ def _keyset_page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> A
     if not fit:
         return None
     match, order = fit
-    index, window = match.index, match.index.window(order)
+    index, window = match.index, match.window(order)
     sorted_by = match.columns[match.equality_count :]
     has_whole_order = order.agreeing_fields == len(index.fields) and sorted_by == [key.term for key in keys]
     if match.has_several_spans or not (order.is_total and has_whole_order):
@@ -362,7 +390,7 @@ def min_max_path(store: Store, scan: Scan, wanted: Sequence[Aggregate], otherwis
         fit = _exact_match(store, present, [SortKey(item.term, item.function is aggregates.MAX)])
         if not fit:
             return None
-        ends.append((fit[0], fit[0].index.window(fit[1])))
+        ends.append((fit[0], fit[0].window(fit[1])))
 
     def ranked_parts(params: Params, _offset: int, _limit: int | None, _one_shard: bool) -> list[Part] | None:
         if not all(match.has_exact_spans(params) for match, _ in ends):

@@ -206,7 +206,8 @@ class TableStepBuilder:
         step.seek, step.method = seek, "equal" if step.method == "equal" else "seek"
         step.sort_values = code.function("xs", f"return [{tuple_of(map(code.plain, seek.sorted_by))} for x in xs]")
         if seek.first and seek.first.in_all:
-            self.merged_by = seek.sorted_by
+            assert seek.order
+            self.merged_by = [*seek.sorted_by, *seek.match.tie_breakers(seek.order)]
 
     def _counts_by_seek(self, step: JoinStep, seek: Seek, on: Sequence[Predicate]) -> bool:
         """Have the join count each left row's matches in the seek's index, if that will do. Return whether it does."""
@@ -267,6 +268,9 @@ class TableStepBuilder:
         if column and how == "equal" and not store.is_key(column.path):
             index = store.equal_index(column.path)
         is_sought = bool(seek and not band and self._is_better_sought(step, seek, column, on))
+        if seek and not is_sought and not band and step.method == "equal" and not step.is_to_one:
+            by_keys = seeks.choosing_keys(seek, wishes)
+            seek, is_sought = by_keys or seek, bool(by_keys)
         if seek and not band and len(on) > bool(key) and self._counts_by_seek(step, seek, on):
             is_sought = True
         self._summarize_join(step, scan, key, seek if is_sought else None)

@@ -224,12 +224,14 @@ def _as_parent_and_children(general: PagedPlan) -> ParentAndChildrenPlan | None:
     joins_on_parent_key = (
         join.looked_up_term.source.table is root.source.table and join.looked_up_term is join.looked_up_term.source.key
     )
-    is_plain_lookup = not (join.summary or join.seek or root.summary)
+    chooses_keys = bool(join.seek and join.seek.only_chooses_keys)  # which pays only if the children prove many
+    is_plain_lookup = (chooses_keys or not join.seek) and not (join.summary or root.summary)
     shards = [*root.store.shards, *join.store.shards]
     is_in_one_slot = len(shards) == 2 and shards[0].slot == shards[1].slot
     if not (key_tests and joins_on_parent_key and is_plain_lookup and is_in_one_slot):
         return None
-    return ParentAndChildrenPlan(general.slots, general.candidates, join=join, key_parameter=key_tests[0].number)
+    fallback, key_parameter = general if chooses_keys else None, key_tests[0].number
+    return ParentAndChildrenPlan(general.slots, general.candidates, fallback, join=join, key_parameter=key_parameter)
 
 
 def _only_scan(graph: JoinGraph) -> Scan | None:
@@ -335,11 +337,10 @@ def _ordered_starts(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
     graph = _with_sort_for_extreme(graph)
     wanted = _first_rows_wanted(graph) or ordering.first_parents_wanted(graph) or ordering.first_groups_wanted(graph)
     inner = [table.scan for table in reversed(graph.tables) if not table.outer] if wanted else []
-    return [
-        StartingPoint(scan, path)
-        for scan in inner
-        for path in ordering.in_order(stores[scan.source.table], scan, wanted.keys if wanted else ())
-    ][:1]
+    for scan in inner:
+        if paths := list(ordering.in_order(stores[scan.source.table], scan, wanted.keys if wanted else ())):
+            return [StartingPoint(scan, path) for path in paths]
+    return []
 
 
 def _shortlist(starts: list[StartingPoint], ordered: list[StartingPoint]) -> list[StartingPoint]:
@@ -347,10 +348,12 @@ def _shortlist(starts: list[StartingPoint], ordered: list[StartingPoint]) -> lis
 
     def is_better_read_in_order(start: StartingPoint) -> bool:
         served = set(start.access.serves)
-        return bool(served) and any(served <= set(other.access.serves) for other in ordered)
+        # A value's few rows are read sooner than chosen among, so that lookup stays beside a path that chooses keys.
+        rivals = [other.access for other in ordered if not other.access.chooses_keys]
+        return bool(served) and any(served <= set(rival.serves) for rival in rivals)
 
     others = [start for start in starts if not is_better_read_in_order(start)]
-    return [*others[: MOST_CANDIDATES - 1], *ordered]
+    return [*others[: MOST_CANDIDATES - max(len(ordered), 1)], *ordered]
 
 
 def _exact_start(graph: JoinGraph, stores: Stores, others: list[StartingPoint]) -> StartingPoint | None:

@@ -86,6 +86,7 @@ class Seek:
     first: WantedMatches | None = None
     order: IndexOrder | None = None  # of the index against the keys of `first`
     narrower: Seek | None = None  # one without that order, which serves a condition that this does not
+    only_chooses_keys: bool = False  # it beats a plain lookup only by fetching the rows with the first primary keys
 
     @property
     def sorted_by(self) -> Sequence[Column]:
@@ -127,6 +128,18 @@ def _useful_order(match: IndexMatch, links: Iterable[JoinComparison], first: Wan
         if order.agreeing_fields > match.equality_count
         else None
     )
+
+
+def choosing_keys(seek: Seek, wishes: Sequence[WantedMatches]) -> Seek | None:
+    """Return the seek as one that takes a given number of each left row's matches by primary key, if that is wished.
+
+    The index lacks that order, but a script can choose among its keys before it fetches any row.
+    """
+    for wish in wishes:
+        order = seek.match.order_across_spans(wish.keys)
+        if seek.is_exact and wish.most and not wish.in_all and order.keys_descend is not None:
+            return replace(seek, first=wish, order=order, only_chooses_keys=True)
+    return None
 
 
 def best_seek(

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlj_om.backends.lookups import Part
-from rlj_om.plan.costs import Estimate, Sizes, reading_steps
+from rlj_om.plan.costs import CHOSEN_KEY_COST, Estimate, Sizes, looks_at_every_key, reading_steps
 from rlj_om.plan.plans import (
     ListingFallbackPlan,
     OrderedScanPlan,
@@ -36,9 +36,15 @@ _ROWS_FOR_A_RESULT = 8  # that a plan may read before another form of its query 
 _SPARE_RESULTS = 2  # that a page is sized for, since one that falls short costs a round trip
 
 
-def stops_early(plan: PhysicalPlan, counting: bool) -> bool:
+def _may_read_in_order(plan: PhysicalPlan, execution: Execution) -> bool:
+    """Tell whether the root's ordered lookups may be used. A commit could not repeat one that chooses among keys."""
+    return not (plan.root.access.chooses_keys and execution.snapshot.is_in_transaction)
+
+
+def stops_early(plan: PhysicalPlan, execution: Execution, counting: bool) -> bool:
     """Tell whether the plan's root is read only until there are enough results."""
-    return isinstance(plan, OrderedScanPlan) or (counting and not plan.groups_rows)
+    is_read_in_order = isinstance(plan, OrderedScanPlan) and _may_read_in_order(plan, execution)
+    return is_read_in_order or (counting and not plan.groups_rows)
 
 
 def _may_skip_offset(root: ReadStep, execution: Execution) -> bool:
@@ -74,7 +80,8 @@ def _ranked_parts(root: ReadStep, execution: Execution, may_skip_offset: bool) -
 def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> list[ShardLookup]:
     """Return the lookups of the plan's root, with a small first page where a few rows may be enough."""
     root, path, params = plan.root, plan.root.access, execution.params
-    shards, ordered = root.shards(params), path.ordered_lookups(params) if path.ordered_lookups else []
+    shards = root.shards(params)
+    ordered = path.ordered_lookups(params) if path.ordered_lookups and _may_read_in_order(plan, execution) else []
     ranked = None
     if candidates := candidates_of(root, params):
         ranked = candidates.first.parts
@@ -92,8 +99,10 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
     else:
         lookups = execution.tasks(root, path.parts(params))
     needed = plan.results_needed(execution.rows_needed)
-    if needed and stops_early(plan, counting):
+    if needed and stops_early(plan, execution, counting):
         page_size = max(needed + 1, _FIRST_PAGE if counting and plan.may_drop_rows else 0)
+        if path.chooses_keys and not set(root.conditions) <= set(path.serves):
+            page_size = max(page_size, TRIAL_ROWS)  # so that a value's few rows take one round trip, whichever pass
         for lookup in lookups:
             lookup.most = min(page_size, lookup.most)
     return lookups
@@ -152,7 +161,7 @@ class Contest:
             {root: sum(map(measuring.size, numbers)) for root, numbers in roots.items()},
         )
         for plan in self._candidates:
-            may_stop = stops_early(plan, self._counting) or bool(candidates_of(plan.root, params))
+            may_stop = stops_early(plan, execution, self._counting) or bool(candidates_of(plan.root, params))
             self.estimates[plan] = Estimate(
                 plan, sizes, execution.rows_needed, may_stop, execution.snapshot.may_pass_over_rows
             )
@@ -170,7 +179,9 @@ class Contest:
         program = execution.lookups.next_program(plan.root, lookup)
         program.measurement, program.most_matches = measurement + 1, TRIAL_ROWS
         program.cost_per_row = plan.root.cost_per_row
-        if isinstance(plan, OrderedScanPlan) or candidates_of(plan.root, execution.params):
+        if lookup.ordered and looks_at_every_key(plan.root):
+            program.cost_per_row = CHOSEN_KEY_COST
+        elif stops_early(plan, execution, counting=False) or candidates_of(plan.root, execution.params):
             program.wanted = plan.results_needed(execution.rows_needed) or 1e18
         return program
 

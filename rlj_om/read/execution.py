@@ -117,13 +117,14 @@ class Execution(ABC):
             return False
         if ordered.is_past(self.cutoff, lookup.parts):
             return True
-        # A "ties" part reads the rows that are equal in the index's sort keys. `most` is the size of the next page.
-        is_among_ties = bool(lookup.parts) and lookup.parts[0]["op"] == "ties"
+        # A part with a "tie" reads rows that are equal in the index's sort keys. `most` is the size of the next page.
+        is_among_ties = any("tie" in part for part in lookup.parts)
         if ordered.narrowed and (is_among_ties or not self.snapshot.is_in_transaction or lookup.most > 2 * TRIAL_ROWS):
             rest = ordered.narrowed(self.cutoff, lookup.parts)
             if rest is not lookup.parts:
-                # The first rows among the ties bring the cutoff much nearer, so the pages start small again.
-                lookup.parts, lookup.most = rest, lookup.most if is_among_ties else min(lookup.most, TRIAL_ROWS)
+                lookup.parts = rest
+                if not is_among_ties:  # the ties come in the query's order, so the page need not be a longer one
+                    lookup.most = min(lookup.most, max(lookup.most // 4, (self.rows_needed or 0) + 1))
                 self.snapshot.note_unrepeatable_lookup()
         return False
 

@@ -200,7 +200,7 @@ def _seek_for(execution: Execution, step: JoinStep) -> Seek | None:
     """Return the join's seek, if it has one. A probe is used unless the script has fetched every match already."""
     prefetch = execution.lookups.prefetched.get(step)
     if not step.probe or (prefetch and not prefetch.task.parts):
-        return step.seek
+        return step.seek if step.seek and seeking.is_of_use(execution, step.seek) else None
     if prefetch:
         note_rows_read(len(execution.lookups.prefetched.pop(step).task.page or ()))
     return step.probe

@@ -33,6 +33,7 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, run_script
+from rlj_om.scripts.constants import FEW_CHILDREN
 from rlj_om.scripts.read_protocol import (
     ChildrenLookup,
     CountReply,
@@ -158,7 +159,8 @@ def _page_call(
         store, [path] = plan.join.store, plan.join.paths
         key = kinds.nearest(root.store.key_kind, params[plan.key_parameter])
         children_wire = store.shards[0].wire_for_one_script(check_eviction)
-        children = ChildrenLookup(children_wire, store.equal(path, [key]), _MOST_ROWS_WITH_ONE_VALUE)
+        most_children = FEW_CHILDREN if plan.fallback else _MOST_ROWS_WITH_ONE_VALUE
+        children = ChildrenLookup(children_wire, store.equal(path, [key]), most_children)
 
     def make_call(wire: ShardWire) -> ScriptCall:
         most_rows = _MOST_ROWS_WITH_ONE_VALUE if plan.fallback else _MOST_ROWS_BY_KEY

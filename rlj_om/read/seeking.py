@@ -15,6 +15,7 @@ from typing import Any
 
 from rlj_om.backends.commands import chunks
 from rlj_om.backends.lookups import Part
+from rlj_om.backends.sorted_sets.ordered_reads import ordered_lookups
 from rlj_om.backends.sorted_sets.spans import Span, pairs_of, without_overlaps
 from rlj_om.backends.store import Shard
 from rlj_om.plan.bands import RowsByKey
@@ -109,7 +110,7 @@ def merged_lookups(execution: Execution, step: JoinStep, seek: Seek, left: list[
     lookups = [
         execution.lookups.ordered_task(step, shard, ordered)
         for shard, spans in _spans_by_shard(execution, step, seek, left).items()
-        for ordered in seek.match.index.merged(without_overlaps(spans), seek.match.equality_count, seek.order)
+        for ordered in ordered_lookups(seek.match.index, without_overlaps(spans), seek.match.equality_count, seek.order)
     ]
     for lookup in lookups:
         lookup.most = min(count, lookup.most)
@@ -124,10 +125,16 @@ def can_take_by_rank(execution: Execution, seek: Seek, count: int) -> bool:
     )
 
 
+def is_of_use(execution: Execution, seek: Seek) -> bool:
+    """Tell whether a seek can do what it is for. One that only chooses among primary keys needs ranks for that."""
+    count = rows_wanted(execution, seek)
+    return not seek.only_chooses_keys or bool(count and can_take_by_rank(execution, seek, count))
+
+
 def ranked_lookups(execution: Execution, step: JoinStep, seek: Seek, left: list[Row], count: int) -> list[ShardLookup]:
     """Return the lookups that take the first rows of each span by rank."""
     assert seek.first
-    window = seek.match.index.window(seek.match.order(seek.first.keys))
+    window = seek.match.window(seek.match.order(seek.first.keys))
     return [
         execution.lookups.task(step, shard, window([end for span in spans for end in span], 0, count))
         for shard, spans in _spans_by_shard(execution, step, seek, left).items()

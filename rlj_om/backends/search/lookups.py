@@ -351,5 +351,7 @@ class SearchLookups(Store):
             path = index.paths[0]
             if stored_index_name(index) == wide.get("field") and self.index("order", path):
                 key = wide["key"]
+                if path.kind == "bool":
+                    return super().within(path, [(key == _bool_tag(True),) * 2])[-1]
                 return super().within(path, [(key, key + "\1") if is_tag(path) else (int(key), int(key))])[-1]
         return wide.get("if_wide")

@@ -4,10 +4,10 @@ A span is exact: it holds the entries of the rows that meet its tests, and no ot
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
+from rlj_om.backends.keys import ESCAPE
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Store
 from rlj_om.schema.records import entries
@@ -16,7 +16,6 @@ from rlj_om.schema.records.record import Index, Path, tokenizer
 from rlj_om.schema.values import kinds
 
 _AFTER_ALL = "\x7f"  # no token begins with it
-_MERGED_AT_ONCE = 500  # spans in one part, each of which costs a command for every page
 
 
 class Span(NamedTuple):
@@ -119,11 +118,6 @@ def without_overlaps(spans: Iterable[Span]) -> Spans:
     return ends
 
 
-def _among_ties(part: Part, tie: str, last_key: int, order: "IndexOrder") -> Part:
-    """Return a range part that skips the members which start with `tie`, if their keys sort after `last_key`."""
-    return {**part, "op": "ties", "tie": tie, "last_key": str(last_key), "descending": order.keys_descend}
-
-
 class SortedIndex:
     """A complete `order` or `compound` index, and the lookups through it.
 
@@ -166,10 +160,13 @@ class SortedIndex:
                 ends += rest
         return ends
 
+    def head_of(self, span: Span, fixed: int) -> str:
+        """Return the tokens of the span's first `fixed` fields, which must not be all of them."""
+        return "".join([token + SEPARATOR for token in span.low.split(SEPARATOR)[:fixed]])
+
     def _token_within(self, span: Span, fixed: int, values: Sequence[Any]) -> str:
         """Join the tokens of the span's first `fixed` fields and of these values of the next ones."""
-        head = "".join([token + SEPARATOR for token in span.low.split(SEPARATOR)[:fixed]])
-        return head + self.token(fixed, values)
+        return self.head_of(span, fixed) + self.token(fixed, values)
 
     def is_beyond(self, fixed: int, order: "IndexOrder", bound: str, token: str) -> bool:
         """Tell whether no member from a bound on is wanted before a row with this token in the fields after `fixed`."""
@@ -178,30 +175,6 @@ class SortedIndex:
         if reached.startswith(token):  # rows with those very values are left
             return order.is_total
         return (reached < token) == order.reverse
-
-    def passed(self, fixed: int, order: "IndexOrder", values: Sequence[Any], rest: list[Part]) -> bool:
-        """Tell whether an ordered read has gone beyond these values, in the fields after the first `fixed`.
-
-        `rest` is what a script has left of the lookup that `in_order` or `merged` gave.
-        """
-        part = rest[0]
-        token = self.token(fixed, values[: order.agreeing_fields - fixed])
-        return bool(part.get("fixed")) and self.is_beyond(fixed, order, part["start"], token)
-
-    def without_later_ties(
-        self, fixed: int, order: "IndexOrder", values: Sequence[Any], rest: list[Part]
-    ) -> list[Part]:
-        """Return the rest of an ordered read, less the rows that tie with `values` but come after the key in those."""
-        # `values` has `count` values of the index's fields, and may end with a primary key. The script has moved the
-        # part's `start` up to the place that it has reached.
-        part, count = rest[0], order.agreeing_fields - fixed
-        if not part.get("fixed") or len(values) == count:
-            return rest
-        *head, reached = part["start"][1:].split(SEPARATOR, fixed)
-        token = self.token(fixed, values[:count])
-        if not reached.startswith(token):
-            return rest
-        return [_among_ties(part, SEPARATOR.join([*head, token]), values[-1], order), *rest[1:]]
 
     def tie_depth(self, fields: int) -> int:
         """Return a number of leading fields as the scripts take it, where 0 means all of them."""
@@ -222,51 +195,27 @@ class SortedIndex:
         """Return the lookup that reads one span, or none, in order."""
         return [*self.store.foreign_rows(), self.range_part(Span(*spans or EMPTY), reverse)]
 
-    def _several_ranges(self, ranges: Sequence[Part]) -> Part:
+    def several_ranges(self, ranges: Sequence[Part]) -> Part:
+        """Return the fields by which a part names all of these range parts."""
         starts, stops = [part["start"] for part in ranges], [part["stop"] for part in ranges]
         return {"index": self.name, "reverse": ranges[0]["reverse"], "starts": starts, "stops": stops}
 
     def seek_part(self, ranges: Sequence[Part], take: int) -> Part:
         """Return the part that reads the first `take` rows of each of these range parts, and then pauses."""
-        return {"op": "seek", **self._several_ranges(ranges), "take": take}
+        return {"op": "seek", **self.several_ranges(ranges), "take": take}
 
-    def merged(self, spans: Spans, fixed: int, order: "IndexOrder") -> list[OrderedLookup]:
-        """Return lookups that read the spans together, in the order of the fields after the first `fixed`."""
-        if len(spans) <= 2:
-            narrowed = None if order.keys_descend is None else partial(self.without_later_ties, fixed, order)
-            return [OrderedLookup(self.in_order(spans, order.reverse), partial(self.passed, fixed, order), narrowed)]
-        first, *others = (self._merge(list(some), fixed, order) for some in chunks(pairs_of(spans), _MERGED_AT_ONCE))
-        return [first._replace(parts=[*self.store.foreign_rows(), *first.parts]), *others]
+    def window(self, fixed: int, order: "IndexOrder") -> Callable[[Spans, int, int], list[Part]]:
+        """Return a function that makes the lookup for `take` rows of each span, after the first `skip`.
 
-    def _merge(self, spans: list[Span], fixed: int, order: "IndexOrder") -> OrderedLookup:
-        """Return the lookup that merges a few spans. What is left of it may also be parts that read one span each."""
-
-        def is_past(values: Sequence[Any], rest: list[Part]) -> bool:
-            return len(rest) == 1 and self.passed(fixed, order, values, rest)
-
-        def narrowed(values: Sequence[Any], rest: list[Part]) -> list[Part]:
-            if self.passed(fixed, order, values, rest):
-                return rest[1:]
-            fewer = rest if order.keys_descend is None else self.without_later_ties(fixed, order, values, rest)
-            if fewer is rest or rest[0]["op"] != "merge":
-                return fewer
-            # Only rows that tie with the last needed one are still wanted, and each span has one run of those.
-            runs = []
-            for span in spans:
-                tie = self._token_within(span, fixed, values[: order.agreeing_fields - fixed])
-                run = overlap(span, Span(tie, prefix_upper_bound(tie)))
-                if run.low < run.high:
-                    runs.append(_among_ties(self.range_part(run, order.reverse), tie, values[-1], order))
-            return runs
-
-        ranges = [self.range_part(span, order.reverse) for span in spans]
-        return OrderedLookup([{"op": "merge", **self._several_ranges(ranges), "depth": fixed}], is_past, narrowed)
-
-    def window(self, order: "IndexOrder") -> Callable[[Spans, int, int], list[Part]]:
-        """Return a function that makes the lookup for `take` rows of each span, after the first `skip`."""
+        The rows of a span agree in the first `fixed` fields.
+        """
         part: Part = {"op": "window", "index": self.name, "reverse": order.reverse, "mirror": order.reverses_ties}
         if not order.is_total:
             part["depth"] = self.tie_depth(order.agreeing_fields)
+        if order.keys_descend is not None and not order.reverses_ties:
+            part["by_key"] = {"reverse": order.keys_descend, "all_tie": order.agreeing_fields == fixed}
+            if self.store.key_kind is kinds.TEXT:
+                part["by_key"]["escape"] = ESCAPE
         for foreign_rows in self.store.foreign_rows():
             part["foreign_rows"] = foreign_rows
 
@@ -283,8 +232,13 @@ class IndexOrder(NamedTuple):
     reverse: bool  # it is read backwards
     agreeing_fields: int  # the two then agree in this many of the index's fields
     is_total: bool  # rows that tie in those need no order
-    reverses_ties: bool = False  # the index sorts such rows just the other way round
-    keys_descend: bool | None = None  # None unless the query sorts such rows next by whole-number primary keys
+    reversed_fields: int = 0  # the query sorts such rows by this many further fields, each the other way round
+    keys_descend: bool | None = None  # None unless it sorts them next by primary keys that a script can put in order
+
+    @property
+    def reverses_ties(self) -> bool:
+        """Whether the index sorts the rows that tie just the other way round."""
+        return self.reversed_fields > 0
 
 
 def sorted_indexes(store: Store) -> list[SortedIndex]:

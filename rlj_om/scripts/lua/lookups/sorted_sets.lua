@@ -148,7 +148,7 @@ end
 define_at_first_use({ 'merge', 'seek' }, function()
   --#include lookups/several_ranges
 end)
-define_at_first_use({ 'ties' }, function()
+define_at_first_use({ 'ties', 'if_empty' }, function()
   --#include lookups/ties
 end)
 define_at_first_use({ 'combined' }, function()

@@ -15,6 +15,7 @@
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call
+--   lookups/first_keys.lua: choose_keys
 --   lookups/members.lua: primary_keys_of
 --   read/exact_counts.lua: is_index_exact, may_have_lost_rows, rows_are_there, span_size
 --   read/page.lua: run_step, work_left
@@ -65,6 +66,34 @@ local function settle_ties(members, part)
   return sorted, (first_run_length or 0) > 1, (last_run_length or 0) > 1
 end
 
+-- Returns members for the `count` rows from `low` to `high` that have the first primary keys, or nil if it cannot tell.
+-- `by_key` is {reverse, escape}. With `escape` the keys are text, and `low` is all that comes before them in a member.
+-- They are then in order, except for those that are stored under another spelling, which begins with `escape`.
+local function first_by_key(key, low, high, by_key, count)
+  local start, stop = '[' .. low, '(' .. high
+  if by_key.reverse then
+    start, stop = stop, start
+  end
+  if by_key.escape then
+    local is_in_order = span_size(key, low .. by_key.escape, after_prefix(low .. by_key.escape)) == 0
+    local command = by_key.reverse and 'ZREVRANGEBYLEX' or 'ZRANGEBYLEX'
+    return is_in_order and call(command, key, start, stop, 'LIMIT', 0, count)
+  end
+  --#include lookups/first_keys
+  local choice, before = { reverse = by_key.reverse, take = count, chosen = {} }, work_left
+  while start and before - work_left < work_budget do
+    start = choose_keys(key, start, stop, choice)
+  end
+  if start then -- they are too many for one script, which is still to begin reading them in order
+    work_left = before
+    return nil
+  end
+  for i, chosen in ipairs(choice.chosen) do
+    choice.chosen[i] = '\0' .. chosen -- the token is of no further use
+  end
+  return choice.chosen
+end
+
 -- Returns the members of a window in the span from `low` to `high`, how many rows sort before them, and whether they
 -- are in the query's order. The members are nil if too many rows tie, or the rows before them cannot be confirmed.
 -- The window is `take` rows after the first `part.skip`. `run_step.window`, below, describes the part's other fields.
@@ -75,6 +104,9 @@ local function window_members(shard, key, low, high, part, take)
       command, from, to = 'ZREVRANGEBYLEX', to, from
     end
     return call(command, key, from, to, 'LIMIT', 0, take), 0, true
+  end
+  if part.by_key and part.by_key.all_tie then
+    return first_by_key(key, low, high, part.by_key, part.skip + take), 0, false
   end
   local before, count = span_size(key, '', low), span_size(key, low, high) -- members before the span, and in it
   local function members(from, to) -- by their places in the span as it is read, from 0 and without `to`
@@ -118,7 +150,14 @@ local function window_members(shard, key, low, high, part, take)
   end
   local first_from, first_to = run_of_ties(from)
   local last_from, last_to = run_of_ties(to - 1)
-  if not part.mirror then -- the client sorts the rows that tie
+  if part.by_key and from - first_from <= MOST_TIES then
+    local tie = tie_prefix(members(to - 1, to)[1], part.depth)
+    local chosen = first_by_key(key, tie, after_prefix(tie), part.by_key, to - last_from)
+    for _, member in ipairs(chosen and members(first_from, last_from) or {}) do
+      chosen[#chosen + 1] = member
+    end
+    return chosen and are_there(0, first_from) and chosen, first_from, false
+  elseif not part.mirror then -- the client sorts the rows that tie
     local has_few_ties = last_to - first_from <= take + MOST_TIES
     return has_few_ties and are_there(0, first_from) and members(first_from, last_to), first_from, false
   elseif not (are_there(0, first_from) and are_there(first_from + first_to - from, first_to)) then
@@ -158,10 +197,11 @@ local function fetch_member_rows(shard, members)
   return #page.docs == #members and page.docs or nil
 end
 
--- Reads the next spans of a part {index, spans, reverse, skip, take, depth, mirror, foreign_rows}: of each span,
--- `take` rows after the first `skip`. `foreign_rows` is the part that finds other libraries' rows, if that is needed.
+-- Reads the next spans of a part {index, spans, reverse, skip, take, depth, mirror, by_key, foreign_rows}: `take` rows
+-- of each, after the first `skip`. `foreign_rows` is the part that finds other libraries' rows, if that is needed.
 -- The index sorts as the query does in its first `depth` fields, or without `depth` in all that matter. With
--- `mirror` it sorts the rest the other way round. A span whose ranks cannot be relied on is read from its start.
+-- `mirror` it sorts the rest the other way round. With `by_key` the query sorts the rest by primary key, and
+-- `by_key.all_tie` says that this is all its order. A span whose ranks cannot be relied on is read from its start.
 function run_step.window(shard, part, page)
   local i, key = part.from or 1, shard.prefix .. part.index
   -- A row that has changed since the read began is dropped by the client, so one more is needed in its place.
