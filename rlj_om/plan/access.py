@@ -212,7 +212,7 @@ def _compound_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[A
     if not (has_compound_index or store.key_path.composite):
         return
     for source in sources_in(conditions):
-        for match in index_matches(store, source, conditions):
+        for match in map(IndexMatch.with_exclusion, index_matches(store, source, conditions)):
             if match.serves and len(match.index.fields) > 1:
                 rank = FEW if match.unique else EQUAL if match.equality_count else RANGE
                 yield _path_from_match(match, rank, "the leading fields of " if match.is_by_key_fields else "")

@@ -134,7 +134,7 @@ def _through_sorted_sets(store: Store, source: Source, conditions: Sequence[Pred
 
     def leaves_for(some: Sequence[Predicate]) -> list[tuple[IndexMatch, Sequence[Predicate]]]:
         chosen: list[tuple[IndexMatch, Sequence[Predicate]]] = []
-        matches = (*index_matches(store, source, some), *item_matches(store, some))
+        matches = (*map(IndexMatch.with_exclusion, index_matches(store, source, some)), *item_matches(store, some))
         for match in sorted(matches, key=lambda match: -len(match.serves)):
             if set(match.serves) - {test for _, served in chosen for test in served}:
                 chosen.append((match, match.serves))
@@ -157,7 +157,7 @@ def _through_sorted_sets(store: Store, source: Source, conditions: Sequence[Pred
 
     def counted(params: Params) -> Counted | None:
         keys = key_set(params)
-        return {"set": keys} if keys else None
+        return {"set": keys} if keys and all(match.has_exact_spans(params) for match in matches) else None
 
     names = dict.fromkeys(index_label(store, match.index.index) for match in matches)
     return CombinedIndexes(f"{' and '.join(names)}, combined on their keys", combination, parts, counted)

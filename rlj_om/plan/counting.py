@@ -46,7 +46,8 @@ def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexC
     if not (scan.conditions or key):
         return IndexCounter("the table's size", lambda _params, _keys: {})
     exclusions = () if key else exclusion_matches(store, scan.conditions)
-    for match in (*index_matches(store, scan.source, scan.conditions, key), *exclusions):
+    matches = map(IndexMatch.with_exclusion, index_matches(store, scan.source, scan.conditions, key))
+    for match in (*exclusions, *matches):
         if match.serves_all_conditions:
             return IndexCounter(f"counts in {index_label(store, match.index.index)}", match.counted)
     for match in item_matches(store, scan.conditions) if len(scan.conditions) == 1 and not key else ():

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -52,6 +53,8 @@ Bound = Callable[[str, Params], list[Span]]  # the spans that pass a test, given
 _BOUNDS = (*RANGES, "!=", "not null", STARTSWITH, UP_TO)
 _MOST_ENDS = 10_000  # of the spans that one script counts
 _MOST_COMBINATIONS = 5000  # of the values in several lists, that each get a span
+
+_MOST_EXCLUDING_SPANS = 200  # beside other conditions, whose rows may be far fewer than a NOT IN's values
 
 
 def index_label(store: Store, index: Index | None) -> str:
@@ -97,6 +100,8 @@ class IndexMatch:
         self._lists: dict[Column, Restriction] = {}  # the equalities that allow several values
         self._second_list = 0  # its place among the fields
         self._bounds: list[Bound] = []
+        self._exclusion: Restriction | None = None  # the NOT IN that it serves
+        self._most_excluding_spans = math.inf
         for column, field in zip(columns, index.fields, strict=False):
             if not self._match_equality(column, field, key):
                 self._match_range(column, field)
@@ -132,10 +137,25 @@ class IndexMatch:
         self.has_several_spans |= test.is_scattered
         self.serves.append(test.condition)
 
-    def exclude(self, test: Restriction) -> None:
-        """Keep only the rows that pass a NOT IN on the index's first field, which no equality may hold."""
-        self._serve(test)
-        self._bounds.append(lambda head, params: self.index.fields[0].other_than(head, params[test.number]))
+    def with_exclusion(self, most_spans: float = _MOST_EXCLUDING_SPANS) -> IndexMatch:
+        """Have the spans also answer a NOT IN on the field after the equalities, if there is one. Return this match.
+
+        Where its list would make over `most_spans`, the spans keep the listed values, and so are not exact.
+        """
+        following = list(zip(self.columns, self.index.fields, strict=False))[self.equality_count :][:1]
+        for column, field in following:
+            for test in restrictions(self.conditions, "not in", on=column)[:1] if field.ordered else ():
+                self._serve(test)
+                self._exclusion, self._most_excluding_spans = test, most_spans
+                self._bounds.append(partial(self._spans_without_listed, field, test.number))
+        return self
+
+    def _spans_without_listed(self, field: SortedField, number: int, head: str, params: Params) -> list[Span]:
+        return field.other_than(head, () if self._excludes_too_many(params) else params[number])
+
+    def _excludes_too_many(self, params: Params) -> bool:
+        excluded = params[self._exclusion.number] if self._exclusion else ()
+        return bool(excluded) and self.most_spans(params) * len(excluded) > self._most_excluding_spans
 
     def narrow_to(self, other: IndexMatch) -> None:
         """Keep only what is in the spans of another match with the same sorted set."""
@@ -174,6 +194,10 @@ class IndexMatch:
         return math.prod(len(params[test.number]) for test in self._lists.values())
 
     def has_exact_spans(self, params: Params) -> bool:
+        """Tell whether the lists among the constants are short enough for the spans to hold no other rows."""
+        return self._has_span_for_each_combination(params) and not self._excludes_too_many(params)
+
+    def _has_span_for_each_combination(self, params: Params) -> bool:
         """Tell whether each combination of the lists' values gets a span. If not, `spans` serves only one list."""
         return len(self._lists) < 2 or self.most_spans(params) <= _MOST_COMBINATIONS
 
@@ -183,7 +207,7 @@ class IndexMatch:
         Each equality splits the spans by its values, and then the bounds on the next field narrow each one. If the
         lists have too many combinations, it stops before the second list, and the spans hold other rows too.
         """
-        spans, is_exact = [WHOLE], self.has_exact_spans(params)
+        spans, is_exact = [WHOLE], self._has_span_for_each_combination(params)
         for field, values in self._equal if is_exact else self._equal[: self._second_list]:
             spans = [
                 field.equal(span.low, value) for span in spans if span is not EMPTY for value in values(params, key)
@@ -364,13 +388,11 @@ def single_column_match(store: Store, column: Column, conditions: Sequence[Predi
 def exclusion_matches(store: Store, conditions: Sequence[Predicate]) -> Iterator[IndexMatch]:
     """Yield a match for each indexed column of which the conditions rule out some values, or else just NULL.
 
-    Other matches leave NOT IN alone, since a long list would cut an ordered read into too many spans to merge.
+    Other matches serve NOT IN only if asked to, since a list may cut an ordered read into too many spans to merge.
     """
     tests = sorted(restrictions(conditions, "!=", "not in", "not null"), key=lambda test: test.op == "not null")
     for column, own in by_column(tests).items():
         may_exclude_many_rows = own[-1].op == "not null" or not is_unique(store, column.path)
         match = None if column.many else single_column_match(store, column, conditions)
         if match and may_exclude_many_rows and match.index.fields[0].ordered and not match.equality_count:
-            for test in restrictions(conditions, "not in", on=column)[:1]:
-                match.exclude(test)
-            yield match
+            yield match.with_exclusion(most_spans=math.inf)

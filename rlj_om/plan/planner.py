@@ -105,12 +105,13 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
         return _as_index_count(general, only_scan) or general
     if not (spec.wants_only_count or spec.nearest) and (with_children := _as_parent_and_children(general)):
         return with_children
+    has_small_start = starts[0].access.rank <= access.FEW and not starts[0].exit
+    may_give_way = not (has_small_start or starts[0].access.ranked_parts) and _can_be_measured(spec, stores)
+    if may_give_way and (plan := _with_listing(general, written, stores) or _with_segments(general, written, stores)):
+        return plan
     if only_scan and (_only_sort_and_project(general.candidates[0].steps) or _groups_one_lookup(general)):
         return _as_single_page(general, only_scan) or general
-    has_small_start = starts[0].access.rank <= access.FEW and not starts[0].exit
-    if has_small_start or not _can_be_measured(spec, stores):
-        return general
-    return _with_listing(general, written, stores) or _with_segments(general, written, stores) or general
+    return general
 
 
 def _can_be_measured(spec: Spec, stores: Stores) -> bool:
@@ -119,12 +120,13 @@ def _can_be_measured(spec: Spec, stores: Stores) -> bool:
 
 
 def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFallbackPlan | None:
-    """Return the plan with a fallback for an OR across tables or an exists(), if its listings may be cheap."""
+    """Return the plan with a fallback that first lists some values, if its listings may be cheap."""
     unions = list(rewritings.with_listed_branches(spec, stores))
     forms = unions or [
         *rewritings.with_listed_ranges(spec, stores),
         *rewritings.with_listed_totals(spec, partial(_needs_no_rows, stores)),
         *rewritings.with_listed_exclusions(spec),
+        *rewritings.with_listed_values(spec, stores),
     ]
     for listed, subqueries, other_lookups, is_worth_a_scan in forms:
         plans = [plan_query(each, stores, bare=True) for each in (*(q.spec for q in subqueries), *other_lookups)]
@@ -135,7 +137,8 @@ def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFall
         # An exists() does well enough as it is, so its listing must be sure to be as short as it is measured to be.
         joins = [step for first, *_ in listing for step in first.steps if isinstance(step, JoinStep)]
         if unions or all(join.is_to_one for join in joins):
-            return ListingFallbackPlan(general.slots, general.candidates, listed, subqueries, listing)
+            reading_rows = [candidates for candidates in listing if not candidates[0].root.summary]
+            return ListingFallbackPlan(general.slots, general.candidates, listed, subqueries, reading_rows)
     return None
 
 

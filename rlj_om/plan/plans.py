@@ -92,11 +92,11 @@ class RewritablePlan(PagedPlan):
 
 @dataclass(frozen=True)
 class ListingFallbackPlan(RewritablePlan):
-    """A plan for an OR across tables, or an exists(). The other form first lists the keys that those lead to."""
+    """A plan for an OR across tables, an exists() or an exclusion. The other form first lists the values they allow."""
 
     spec: nodes.Spec
     subqueries: Sequence[nodes.Subquery]  # of that form, which are run first
-    lookup_candidates: list[list[PhysicalPlan]]  # those of each subquery, and of each branch of the OR that needs none
+    lookup_candidates: list[list[PhysicalPlan]]  # of each subquery that reads rows, and each branch that needs none
 
 
 @dataclass(frozen=True)

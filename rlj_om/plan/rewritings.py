@@ -34,9 +34,10 @@ from rlj_om.expr.nodes import (
     sources_in,
 )
 from rlj_om.plan import access
-from rlj_om.plan.matching import index_matches
+from rlj_om.plan.matching import IndexMatch, index_matches
 from rlj_om.plan.pipeline import lookup_rank
 from rlj_om.plan.resolve import renamed
+from rlj_om.plan.restrictions import EXCLUSIONS, restrictions
 from rlj_om.plan.rules import is_same_condition, local_conditions
 from rlj_om.plan.seeks import join_comparisons
 from rlj_om.schema.tables.table import Column, CompositeKey, Source, Table
@@ -196,6 +197,35 @@ def with_listed_ranges(spec: Spec, stores: Stores) -> Iterator[ListedForm]:
             if any(match.order(spec.order[:1]).agreeing_fields > match.equality_count for match in matches):
                 changed = tuple(test if condition is node else condition for condition in where)
                 yield ListedForm(spec._replace(where=changed), [test.values], other_lookups=[])
+
+
+def with_listed_values(spec: Spec, stores: Stores) -> Iterator[ListedForm]:
+    """Yield the query with `x in (select distinct x)` for its tests of an x, if an index then serves its next field.
+
+    With an index on (state, made), `state != 'new'` leaves the rows of each other state in a range of their own. The
+    index lists those states. Their ranges can then be narrowed by a test of `made`, or merged in its order.
+    """
+    if spec.grouped or spec.distinct or spec.wants_only_count:
+        return
+    where, page_order = conjuncts(spec.where), spec.order if spec.has_limit_or_offset else ()
+    for target in _inner_sources(spec):
+        store, own = stores[target.table], local_conditions(target, where)
+        for match in index_matches(store, target, own):
+            if match.equality_count + 1 >= len(match.columns):
+                continue
+            column = match.columns[match.equality_count]
+            tests = [test.condition for test in restrictions(own, *EXCLUSIONS, on=column)]
+            others = [condition for condition in where if condition not in tests]
+            # The match as it will be once the subquery has run. Any parameter will do.
+            listed = IndexMatch(match.index, match.columns, (In(column, Param(0)), *others), None)
+            gains_order = listed.order_across_spans(page_order).agreeing_fields > listed.equality_count
+            gains_test = any(test.column is not column for test in restrictions(set(listed.serves) - set(match.serves)))
+            if tests and (gains_order or gains_test):
+                rows = Spec(
+                    target, where=tuple(dict.fromkeys((*match.serves, *tests))), select=(column,), distinct=True
+                )
+                test = InQuery(column, ValueSet(rows, offset=0, limit=None))
+                yield ListedForm(spec._replace(where=(test, *others)), [test.values], [], is_worth_a_scan=True)
 
 
 def with_listed_totals(spec: Spec, needs_no_rows: Callable[[Spec, Source], bool]) -> Iterator[ListedForm]:

@@ -228,7 +228,9 @@ class Ceiling:
         self._candidates, self._execution = plans.candidates, execution
         self._unmeasured = plans.lookup_candidates if isinstance(plans, ListingFallbackPlan) else []
         few_rows = TRIAL_ROWS + _ROWS_FOR_A_RESULT * (execution.rows_needed or 0)
-        has_use = self._unmeasured or (isinstance(plans, SegmentsFallbackPlan) and execution.rows_needed)
+        has_use = isinstance(plans, ListingFallbackPlan) or (
+            isinstance(plans, SegmentsFallbackPlan) and execution.rows_needed
+        )
         self.rows = few_rows if has_use else math.inf
 
     def is_passed(self, contest: Contest) -> Op[bool]:

@@ -3,8 +3,11 @@
 import sqlite3
 from contextlib import nullcontext
 
+import pytest
+
 import rlj_om
 from rlj_om import Field, Rollup, col, desc, exists, func
+from tests.support.accounts import elsewhere
 from tests.support.skewed_forum import Forum
 
 TOPICS = 2000
@@ -80,6 +83,67 @@ def test_a_page_under_exists_merges_the_ranges_that_it_leads_to(each_backend):
         with setting(), rlj_om.trace() as calls:
             assert mine.sort_by("-made").offset(1).limit(4).all() == [(1196,), (1194,), (1192,), (1190,)]
         assert calls[0].rows_read <= 200
+
+
+def test_exclusions_beside_an_equality_use_the_compound_index(each_backend):
+    class Task(each_backend.base(), index=True):
+        id: int = Field(primary_key=True)
+        team: int
+        state: str | None
+        made: int
+        size: int = Field(index=True)
+
+        class Meta:
+            indexes = [("team", "-state", "made")]
+
+    states = ["new"] * 4 + [None] * 3 + ["open", "held", "done"]
+    tasks = [(n, n % 7 // 6, states[n % 10], n // 3, n % 4) for n in range(1200)]
+    Task.add(Task(**dict(zip(("id", "team", "state", "made", "size"), task, strict=True))) for task in tasks)
+    oracle = sqlite3.connect(":memory:")
+    oracle.execute("create table task (id primary key, team, state, made, size)")
+    oracle.executemany("insert into task values (?, ?, ?, ?, ?)", tasks)
+    mine, many = Task.find(Task.team == 0).select(Task.id), ["new", *map(str, range(300))]
+    exclusions = [
+        (Task.state != "new", "state != 'new'"),
+        (Task.state != None, "state is not null"),
+        (col(Task.state).not_in(["new", "open"]), "state not in ('new', 'open')"),
+        (col(Task.state).not_in(["new", "open", "held", "done"]), "state not in ('new', 'open', 'held', 'done')"),
+        (col(Task.state).not_in(many), "state != 'new'"),
+    ]
+
+    def assert_right_and_cheap():
+        for test, sql in exclusions:
+            found, rows = mine.where(test), f"select id from task where team = 0 and {sql}"
+            for query, text in [
+                (found.sort_by("-made").offset(2).limit(5), f"{rows} order by made desc, id limit 5 offset 2"),
+                (found.where(Task.made > 390).sort_by("id"), f"{rows} and made > 390 order by id"),
+            ]:
+                with rlj_om.trace() as calls:
+                    assert query.all() == oracle.execute(text).fetchall(), text
+                assert calls[0].rows_read <= 250, text
+                assert list(query.stream()) == oracle.execute(text).fetchall(), text
+            assert found.count() == len(oracle.execute(rows).fetchall()), sql
+            other_sizes = found.where(col(Task.size).not_in([0, 1]))
+            assert other_sizes.count() == len(oracle.execute(f"{rows} and size > 1").fetchall()), sql
+
+    assert_right_and_cheap()
+    with rlj_om.trace() as calls:
+        count = mine.where(col(Task.state).not_in(["new", "open"]), col(Task.size).not_in([0])).count()
+    assert [(count,)] == oracle.execute("select count(*) from task where not team and state < 'i' and size").fetchall()
+    assert calls[0].rows_read == 0
+    with rlj_om.transaction():
+        Task.create(id=2000, team=0, state="late", made=398, size=3)  # a state that the index lacks
+        Task.get(1199).update(state="new")
+        oracle.execute("insert into task values (2000, 0, 'late', 398, 3)")
+        oracle.execute("update task set state = 'new' where id = 1199")
+        assert_right_and_cheap()
+
+    newest = mine.where(Task.state != "new").sort_by("-made").limit(1)
+    with pytest.raises(rlj_om.ConflictError), rlj_om.transaction():
+        newest.all()
+        elsewhere(lambda: Task.create(id=2001, team=0, state="urgent", made=900, size=0))
+        Task.create(id=2002, team=1, state=None, made=0, size=0)
+    oracle.close()
 
 
 def test_totals_under_exists_come_from_the_indexes(each_backend):
