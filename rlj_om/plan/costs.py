@@ -140,7 +140,8 @@ class Estimate:
                 case _:
                     stoppable, self._stoppable = self._stoppable, []  # a nested sort is not the query's own
                     self._follow(step.steps, rows)
-                    self._stoppable = stoppable
+                    lookups = [s for s in reading_steps(step.steps) if isinstance(s, JoinStep) and s.method != "load"]
+                    self._stoppable = stoppable and [*stoppable, *filter(self.rows_read.__contains__, lookups)]
         return rows
 
     def _matches_of_each(self, step: JoinStep) -> float:

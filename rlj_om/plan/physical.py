@@ -19,6 +19,7 @@ from rlj_om.expr.compile import CodeBuilder, tuple_of
 from rlj_om.expr.nodes import Exists, Predicate, Subquery, ValueSet, has_subquery, sources_in, walk
 from rlj_om.plan import access, logical, ordering, output, rules, steps
 from rlj_om.plan.logical import JoinedTable, Operator
+from rlj_om.plan.matching import index_matches
 from rlj_om.plan.pipeline import TableStepBuilder, lookup_rank
 from rlj_om.plan.seeks import WantedMatches, best_seek, join_comparisons
 from rlj_om.plan.steps import IncludeStep, JoinStep, ReadStep
@@ -81,7 +82,7 @@ class PlanBuilder(TableStepBuilder):
             if not table.outer:
                 by_key = self._unnest_reached_keys(table, pool)
                 on = _remove_matching(pool, lambda c: self._can_evaluate(c, table.source) and not has_subquery(c))  # noqa: B023
-                on = [*by_key, *self._work_out_lookup_values(table, pool), *on]
+                on = [*by_key, *self._work_out_lookup_values(table, on, pool), *on]
             later = (pool, [other.on for other in waiting])
             wishes = self._wishes(table, wanted, later) if wanted else []
             if table.outer:
@@ -90,16 +91,25 @@ class PlanBuilder(TableStepBuilder):
                 self.join(table.scan, on, outer=False, wishes=wishes)
             self.filter(_remove_matching(pool, self._can_evaluate))
 
-    def _work_out_lookup_values(self, table: JoinedTable, pool: list[Predicate]) -> list[Predicate]:
+    def _work_out_lookup_values(
+        self, table: JoinedTable, on: Sequence[Predicate], pool: list[Predicate]
+    ) -> list[Predicate]:
         """Take out of the pool the equalities of an indexed field with a subquery on the present rows, and return them.
 
-        The subqueries' steps are added, so that the join can look their results up.
+        The subqueries' steps are added, so that the join can look their results up. The field may share a compound
+        index with one that the join's other conditions, `on`, look up.
         """
         store = self.stores[table.source.table]
+        keys = [link.own for link in join_comparisons(table.source, on) if link.op == "=="]
+        matches = index_matches(store, table.source, table.scan.conditions)
+        after_keys = {
+            column for match in matches if not set(keys).isdisjoint(match.columns) for column in match.columns
+        }
         equalities: list[Predicate] = [
             link.condition
             for link in join_comparisons(table.source, pool)
-            if has_subquery(link.other) and self._can_evaluate(link.other) and lookup_rank(store, link.own) < access.ALL
+            if has_subquery(link.other) and self._can_evaluate(link.other)
+            if link.own in after_keys or lookup_rank(store, link.own) < access.ALL
         ]
         self.add_subqueries(equalities)
         return _remove_matching(pool, equalities.__contains__)

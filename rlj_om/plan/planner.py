@@ -35,7 +35,7 @@ from rlj_om.expr.nodes import (
     sources_in,
     walk,
 )
-from rlj_om.plan import access, logical, ordering, rewritings, rules
+from rlj_om.plan import access, group_lookups, logical, ordering, rewritings, rules
 from rlj_om.plan.access import AccessPath
 from rlj_om.plan.costs import reading_steps
 from rlj_om.plan.counting import index_counter
@@ -44,6 +44,7 @@ from rlj_om.plan.physical import PlanBuilder, rewritten_join_graph, without_null
 from rlj_om.plan.pipeline import Parsers, lookup_rank
 from rlj_om.plan.plans import (
     EqualityPlan,
+    GroupsFallbackPlan,
     IndexCountPlan,
     ListingFallbackPlan,
     OrderedScanPlan,
@@ -87,7 +88,8 @@ class StartingPoint(NamedTuple):
 
 def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
     """Return the plan for a resolved query. With `bare`, each result is the one selected item, not a tuple."""
-    written, spec = spec, rewritings.with_absent_children(spec)
+    written = group_lookups.with_extremes(spec)
+    spec = rewritings.with_absent_children(group_lookups.with_subqueries_on_parents(written))
     tree = rules.rewrite(logical.build(spec))
     slots = shards_by_slot(stores[item.table] for item in walk(tree) if isinstance(item, Source))
     uncorrelated = list(dict.fromkeys(filter(_is_uncorrelated, walk(tree, _is_uncorrelated))))
@@ -107,8 +109,9 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
         return with_children
     has_small_start = starts[0].access.rank <= access.FEW and not starts[0].exit
     may_give_way = not (has_small_start or starts[0].access.ranked_parts) and _can_be_measured(spec, stores)
-    if may_give_way and (plan := _with_listing(general, written, stores) or _with_segments(general, written, stores)):
-        return plan
+    for with_fallback in (_with_groups, _with_listing, _with_segments) if may_give_way else ():
+        if plan := with_fallback(general, written, stores):
+            return plan
     if only_scan and (_only_sort_and_project(general.candidates[0].steps) or _groups_one_lookup(general)):
         return _as_single_page(general, only_scan) or general
     return general
@@ -117,6 +120,24 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
 def _can_be_measured(spec: Spec, stores: Stores) -> bool:
     """Tell whether the sizes of the server's indexes say what a query costs."""
     return not (spec.nearest or any(table.cache for table in stores) or full_text.searches_in(walk(spec)))
+
+
+def _with_groups(general: PagedPlan, spec: Spec, stores: Stores) -> GroupsFallbackPlan | None:
+    """Return the plan with a fallback for the rows that a subquery picks in each group, if indexes lead to those."""
+    joins = [step for step in general.candidates[0].steps if isinstance(step, JoinStep)]
+    if any(has_subquery(link.other) for step in joins if step.seek for link in step.seek.comparisons):
+        return None  # a join looks the picked rows up already
+    for listed, keys, groups in group_lookups.with_listed_picks(spec):
+        listing, counting = (plan_query(each, stores, bare=False) for each in (keys.spec, groups))
+        if not (isinstance(listing, PagedPlan) and isinstance(counting, PagedPlan)):
+            continue
+        root, [join] = listing.candidates[0].root, [s for s in listing.candidates[0].steps if isinstance(s, JoinStep)]
+        finds_only_picked_rows = join.is_to_one or (join.seek and join.seek.is_exact)
+        if root.summary and counting.candidates[0].root.summary and finds_only_picked_rows:
+            return GroupsFallbackPlan(
+                general.slots, general.candidates, listed, [keys], [], counting.candidates[0].root
+            )
+    return None
 
 
 def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFallbackPlan | None:

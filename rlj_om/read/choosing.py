@@ -15,6 +15,7 @@ from typing import NamedTuple
 from rlj_om.backends.lookups import Part
 from rlj_om.plan.costs import CHOSEN_KEY_COST, Estimate, Sizes, looks_at_every_key, reading_steps
 from rlj_om.plan.plans import (
+    GroupsFallbackPlan,
     ListingFallbackPlan,
     OrderedScanPlan,
     PagedPlan,
@@ -23,8 +24,10 @@ from rlj_om.plan.plans import (
     SegmentsFallbackPlan,
 )
 from rlj_om.plan.steps import ReadStep, SortStep
+from rlj_om.read import summaries
 from rlj_om.read.allowance import TRIAL_ROWS
 from rlj_om.read.execution import Execution
+from rlj_om.read.executor import Executor
 from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.measuring import Measuring
 from rlj_om.read.text.ranking import candidates_of
@@ -33,6 +36,7 @@ from rlj_om.wire.effects import Op
 
 _FIRST_PAGE = 100  # rows, where a few results will do but some rows give none
 _ROWS_FOR_A_RESULT = 8  # that a plan may read before another form of its query is worth its round trips
+_ROWS_FOR_A_GROUP = 32  # that could be read and tested in the time that it takes to look its picked rows up
 _SPARE_RESULTS = 2  # that a page is sized for, since one that falls short costs a round trip
 
 
@@ -227,6 +231,7 @@ class Ceiling:
     def __init__(self, plans: PagedPlan, execution: Execution) -> None:
         self._candidates, self._execution = plans.candidates, execution
         self._unmeasured = plans.lookup_candidates if isinstance(plans, ListingFallbackPlan) else []
+        self._groups = plans.groups if isinstance(plans, GroupsFallbackPlan) else None
         few_rows = TRIAL_ROWS + _ROWS_FOR_A_RESULT * (execution.rows_needed or 0)
         has_use = isinstance(plans, ListingFallbackPlan) or (
             isinstance(plans, SegmentsFallbackPlan) and execution.rows_needed
@@ -241,4 +246,13 @@ class Ceiling:
             yield from listing.measure(self._execution, reads_first_page=False)
             # What those find has still to be looked up and joined, which is taken to cost as much again.
             self.rows, self._unmeasured = max(self.rows, 2 * sum(map(listing.least_cost, self._unmeasured))), []
+        if cost > self.rows and self._groups:
+            self.rows = yield from self._least_cost_of_groups(self._groups, cost)
         return cost > self.rows
+
+    def _least_cost_of_groups(self, groups: ReadStep, rival_cost: float) -> Op[float]:
+        """Return what it would cost at least to go through the groups. Counting stops at twice the rival's cost."""
+        most = math.ceil(2 * rival_cost / _ROWS_FOR_A_GROUP)
+        counting = Executor(self._execution.lookups, self._execution.params, limit=most)
+        found = yield from summaries.fetch_all_groups(counting, groups)
+        return math.inf if found is None else _ROWS_FOR_A_GROUP * len(found)

@@ -46,6 +46,7 @@ TOTALS = [
     (f"select id, (select count(low) - min(low) {OWN} having count(*) > 9) from meter m", None),
     (f"select tag.id, (select count(*) {OWN}) from tag left join meter m on m.id = tag.meter", 2 * METERS),
     ("select id, (select count(*) - 1 from reading where meter = m.id or meter = m.twin) from meter m", None),
+    ("select site % 2, sum(cost), count(*) from meter m join reading on meter = m.id group by 1", METERS),
     (f"{KINDS} select k, (select count(*) from reading where kind = k) from v", 10),
     (f"{KINDS} select k, count(*), count(id) from v left join reading on kind = k group by k", 10),
     (f"{KINDS} select k, count(*) from v join reading on kind = k where at > ? group by k", None),
@@ -54,6 +55,48 @@ TOTALS = [
     (f"{KINDS} select count(*), avg(at) from v join reading on kind = k", None),
     ("select value, (select sum(cost) from reading where meter = value) from json_each('[1, \"2\", 99, null]')", 0),
     ("select id, (select count(*) + 0 from reading where kind = m.id) from meter m", None),
+]
+LATEST = "(select max(at) from reading where meter = r.meter)"
+GROUPS = "select meter, max(at) as last from reading group by meter"
+PICKS = [
+    (f"select id from reading r where at = {LATEST}", 5 * METERS),
+    (f"select cost + 1 from reading r where meter in (1, 2, 99) and {LATEST} = at", 10),
+    (f"select count(*) from reading r where at = {LATEST} and kind != 'a'", 5 * METERS),
+    (f"select id from reading r where at = {LATEST} order by at desc, id limit 3", 5 * METERS),
+    (f"select id from reading r where at = {LATEST} or id = 5", None),
+    (f"select id from reading r where not at = {LATEST} and id > 880", None),
+    ("select id from reading r where low = (select min(low) from reading where meter = r.meter)", 200),
+    ("select id from reading r where at = (select max(at) from reading where meter = r.meter and at < ?)", 200),
+    ("select id from reading r where at = (select count(*) from reading where meter = r.meter)", None),
+    ("select id from reading r where at = (select max(at) from reading where kind = r.kind and meter = r.meter)", None),
+    ("select id from reading r where id = (select id from reading where meter = r.meter order by at, id limit 1)", 100),
+    ("select id from reading r where not exists (select 1 from reading where kind = r.kind and at > r.at)", None),
+    ("select id from reading r where not exists (select 1 from reading where meter = r.meter and at > r.at)", None),
+    (
+        "select id from reading r where meter > 2"
+        " and not exists (select 1 from reading where meter = r.meter and r.at < at)",
+        5 * METERS,
+    ),
+    (
+        "select id from reading r where meter > 2"
+        " and not exists (select 1 from reading where meter = r.meter and low < r.low)",
+        None,
+    ),
+    (f"select name, r.id from meter m join reading r on r.meter = m.id where site = ? and at = {LATEST}", 30),
+    (f"select name, r.id from {JOINED} and at = {LATEST} where site = 3", 30),
+    (f"select upper(name), r.id from {JOINED} and at = (select max(at) {OWN}) where site = 3", 30),
+    (f"select upper(name), r.id from {JOINED} where site = 3 and (at = {LATEST} or at is null)", None),
+    (f"select id from reading where (meter, at) in ({GROUPS})", 6 * METERS),
+    (f"select id from reading where (meter, at) not in ({GROUPS}) and id > 880", None),
+    (f"select r.id from reading r join ({GROUPS}) g on g.meter = r.meter and last = at", 6 * METERS),
+    (f"select r.id, last from reading r left join ({GROUPS}) g on g.meter = r.meter and last = at", None),
+    (f"with g as ({GROUPS}) select r.id from reading r, g a, g b where a.meter = r.meter and b.last = at", None),
+    (f"select (select count(low + 1) from reading), id from reading where (meter, at) in ({GROUPS})", None),
+    (
+        "select g.meter, id from (select meter, max(at) as last from reading where at < ? group by meter) g"
+        " left join reading r on g.meter = r.meter and last = at",
+        None,
+    ),
 ]
 NAMED_STEPS = [
     ("with a as (select * from reading where kind = 'a') select count(*) from a", 5),
@@ -151,5 +194,23 @@ def meters(each_backend):
 
 
 def test_idioms_read_about_what_they_return(meters):
-    for text, most_rows in (*UNMATCHED, *TOTALS, *NAMED_STEPS):
+    for text, most_rows in (*UNMATCHED, *TOTALS, *PICKS, *NAMED_STEPS):
         meters.check(text, most_rows)
+
+
+def test_the_latest_rows_are_those_that_a_transaction_sees(meters):
+    _, _, Reading = meters.models
+    other = rlj_om.alias(Reading)
+    last = other.find(other.meter == Reading.meter).select(rlj_om.func.max(other.at)).scalar()
+    latest = Reading.find(Reading.at == last).sort_by("id")
+    text = f"select id from reading r where at = {LATEST} order by id"
+    assert latest.explain().startswith("First work out")
+    with rlj_om.transaction():
+        Reading.get(READINGS - 1).update(at=0)
+        Reading.get(5).update(at=999)
+        meters.oracle.execute(f"update reading set at = iif(id = 5, 999, 0) where id in (5, {READINGS - 1})")
+        meters.add(Reading, [(READINGS, METERS - 1, "a", 1, None, "3")])  # the first of its group
+        with rlj_om.trace() as calls:
+            assert [(reading.id,) for reading in latest.all()] == meters.oracle.execute(text).fetchall()
+        assert calls[0].rows_read <= READINGS / 4
+    assert [(reading.id,) for reading in latest.stream()] == meters.oracle.execute(text).fetchall()

@@ -90,9 +90,16 @@ def _aggregated_table(core: SelectCore, calls: list[FunctionCall]) -> FromSource
     aggregated = outer_sources(calls) or set(tables[-1:])
     require(len(aggregated) == 1 and aggregated <= set(tables))
     [table] = aggregated
-    # An inner join to another table may be best started from this one's rows.
-    require(table.join == "LEFT" or tables == [table] or joins_recursive_table(core))
+    # An inner join to another table may be best started from this one's rows, unless nothing but one join picks them.
+    named = [outer_sources(node) for node in _conditions(core) if table in outer_sources(node)]
+    is_only_joined = len(named) == 1 and len(named[0]) > 1
+    require(table.join == "LEFT" or tables == [table] or is_only_joined or joins_recursive_table(core))
     return table
+
+
+def _conditions(core: SelectCore) -> list[Expression]:
+    """List the conditions of a core's WHERE and of each ON."""
+    return [*conjuncts(core.where), *(node for source in core.sources for node in conjuncts(source.on))]
 
 
 def joins_recursive_table(core: SelectCore) -> bool:
@@ -114,8 +121,7 @@ def _looked_up_values(condition: Expression) -> list[Expression]:
 
 def _require_groups_worth_reading(core: SelectCore, keys: list[SourceColumn], calls: list[FunctionCall]) -> None:
     """Give up unless an index finds the groups by these keys, and each may have many rows."""
-    conditions = [*conjuncts(core.where), *(node for source in core.sources for node in conjuncts(source.on))]
-    looked_up = {column_of(value) for node in conditions for value in _looked_up_values(node)}
+    looked_up = {column_of(value) for node in _conditions(core) for value in _looked_up_values(node)}
     require(set(keys) <= looked_up | set(map(column_of, core.group)))
     fields = [key.table_column for key in keys if key.table_column]
     require(any(key in looked_up and key.table_column and key.table_column.leads_an_index for key in keys))
