@@ -178,6 +178,9 @@ class Snapshot:
     def watch_postings(self, shard: Shard, whole_index: Part, parts: list[Part], postings: list[bytes]) -> None:
         """Do nothing. A transaction's snapshot overrides this to note the postings from which a search was counted."""
 
+    def watch_statistics(self, shard: Shard, phrases: Any, totals: Any) -> None:
+        """Do nothing. A transaction's snapshot overrides this to note the figures by which a search scores rows."""
+
     @property
     def may_pass_over_rows(self) -> bool:
         """Whether an index's ranks may skip an offset's rows, and sieves drop rows, so that `watch` never sees them."""

@@ -5,7 +5,7 @@ its table has not been written to; when it has, the change log shows whether any
 verdicts.py describes sieves, which keep rows from being read.
 """
 
-from collections.abc import Callable, Collection, Container, Hashable, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from itertools import chain
 from typing import Any
 
@@ -23,6 +23,8 @@ from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.read.text import counting
 from rlj_om.schema.records.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, join_page, page_of, texts_of
+from rlj_om.schema.text.phrases import Phrase
+from rlj_om.schema.text.search import Totals
 from rlj_om.scripts.calls import Retryable
 from rlj_om.scripts.read_protocol import KeySieve, ReadProgram, SummaryReply
 from rlj_om.scripts.write_protocol import Recheck, encode
@@ -55,15 +57,11 @@ class _ShardReads:
         # From a page to the rows that the query may use. One statement can run a step with several sets of constants.
         self.filters: dict[tuple[ReadStep, int], tuple[Params | None, Callable[[bytes], list[Any]]]] = {}
         self.deadline = 0  # when the first of those expires
+        self.is_ranked = False  # a search has scored its rows, and every row has a say in those scores
 
     @property
     def is_small(self) -> bool:
         return self.rows <= MOST_ROWS and self.bytes <= _MOST_BYTES
-
-
-def _may_have_unlogged_writes(shard: Shard) -> bool:
-    """Tell whether other libraries can write a shard's rows, and its model does not promise that none does."""
-    return shard.store.shares_rows and not shard.wire.get("exclusive")
 
 
 class _ChangedKeys(set[str]):
@@ -94,7 +92,7 @@ class Footprint(Snapshot):
         # A step, with its constants, that wants all the transaction's own rows that this query of one table does.
         self.wider_step: tuple[ReadStep, Params] | None = None
         self._by_position = by_position
-        self._counts: list[Check] = []  # of figures, ranks and verdicts that no change log can vouch for
+        self._always_repeated: list[Check] = []  # of figures, ranks and verdicts that no change log can vouch for
         self._keys_sifted = 0
         self._seen: dict[Shard, _ShardReads] = {}
         self._own: dict[Store, OwnRows] = {}
@@ -122,10 +120,13 @@ class Footprint(Snapshot):
         is_comparable = self.workspace is other.workspace and self._fingerprint is not None
         return is_comparable and self._fingerprint == other._fingerprint
 
-    def _note_input(self, items: Iterable[Hashable]) -> None:
-        """Add some of the query's input to the fingerprint by which two of its runs are compared."""
+    def _note_input(self, texts: Iterable[bytes]) -> None:
+        """Add some of the query's input to the fingerprint by which two of its runs are compared.
+
+        The fingerprint has no order, so a text must say which question it answers, unless it is a whole row.
+        """
         if self._fingerprint is not None:
-            self._fingerprint += sum(map(hash, items))
+            self._fingerprint += sum(map(hash, texts))
 
     def watch(self, task: ShardLookup, page: bytes, fetch: ReadStep, params: Params | None) -> None:
         """Record a page that the query has read, so that the commit can check it."""
@@ -145,8 +146,8 @@ class Footprint(Snapshot):
         texts = texts_of(page)
         check = Check.of_lookup(task.shard, task.lookup, texts)
         check.recheck.most, check.recheck.skipped, check.rests_on_unread_rows = len(texts) + 1, task.skipped, True
-        self._counts.append(check)
-        self._note_input([task.skipped])
+        self._always_repeated.append(check)
+        self._note_input([encode([task.lookup, task.skipped, check.recheck.digests])])
 
     def has_replaced_rows(self, fetch: ReadStep, params: Params) -> bool:
         """Tell whether the transaction has changed or deleted a stored row that meets a step's conditions."""
@@ -176,7 +177,7 @@ class Footprint(Snapshot):
                 program.sieves = None
                 return
             program.keys_not_to_sift = [*(program.keys_not_to_sift or ()), *keys]
-        if any(_may_have_unlogged_writes(place) for _, place in links):
+        if any(place.expects_other_writers for _, place in links):
             program.most_sifted = MOST_ROWS - self._keys_sifted
             if program.most_sifted <= 0:
                 program.sieves = None
@@ -186,14 +187,15 @@ class Footprint(Snapshot):
         assert task.sieves and task.verdicts
         verdicts, links = Verdicts(task.verdicts), self._links(fetch, task.shard, task.sieves)
         self._keys_sifted += verdicts.keys_tested
-        self._note_input(verdicts.passed)
+        question = encode(task.sieves)
+        self._note_input(question + key.encode() for key in verdicts.passed)
         root = self._note_filter(task.shard, fetch, params)
         root.rows += len(verdicts.failed)
         if root.is_small:
             root.sifted_out.setdefault(task, []).extend(verdicts.failed)
         found = verdicts.checks(task.sieves, [shard for _, shard in links])
         if not all(self._does_log_show_every_change(shard) for _, shard in links):
-            self._counts += found
+            self._always_repeated += found
             return
         for join, shard in links:
             seen = self._note_filter(shard, join, params)
@@ -242,7 +244,7 @@ class Footprint(Snapshot):
     def watch_summary(
         self, shard: Shard, request: dict[str, Any], reply: SummaryReply, fetch: ReadStep, params: Params
     ) -> bool:
-        """Record counts or sums that the indexes gave, for the commit to repeat. They may always be used."""
+        """Record counts or sums that the indexes gave, for the commit to repeat. Return True, to accept them."""
         docs, counts = [*(reply.docs or ()), *(reply.end_rows or ())], reply.counts or []
         asked = {name: value for name, value in request.items() if name != "rival"}  # which might now look cheaper
         text = b"\n".join([",".join(map(str, counts)).encode(), reply.unsettled, *docs])
@@ -252,8 +254,11 @@ class Footprint(Snapshot):
         # With many own rows, the figures may include another writer's version of one, which the log is not asked about.
         # Nor does the log show that a row has expired.
         some_row_will_expire = bool(self._clocks[shard.slot])
-        (self._counts if self._has_many_own_rows(shard) or some_row_will_expire else seen.summaries).append(check)
-        self._fingerprint = None
+        if self._has_many_own_rows(shard) or some_row_will_expire:
+            self._always_repeated.append(check)
+        else:
+            seen.summaries.append(check)
+        self._note_input([encode(asked) + text])
         return True
 
     def watch_postings(self, shard: Shard, whole_index: Part, parts: list[Part], postings: list[bytes]) -> None:
@@ -266,15 +271,20 @@ class Footprint(Snapshot):
             seen.bytes += size
             seen.summaries.append(check)
         else:
-            self._counts.append(check)
+            self._always_repeated.append(check)
         self._fingerprint = None
+
+    def watch_statistics(self, shard: Shard, phrases: list[Phrase], totals: Totals) -> None:
+        """Record the figures by which a search scores rows. After any write to the shard, the query is run again."""
+        self._seen.setdefault(shard, _ShardReads()).is_ranked = True
+        self._note_input([repr((shard.prefix, phrases, totals)).encode()])
 
     def _does_log_show_every_change(self, shard: Shard) -> bool:
         """Tell whether a shard's change log can vouch for rows that were never read.
 
         It has no entry for an expiry or for another library's write, and is not asked about the transaction's own rows.
         """
-        return not (self._clocks[shard.slot] or _may_have_unlogged_writes(shard) or shard.store in self._own)
+        return not (self._clocks[shard.slot] or shard.expects_other_writers or shard.store in self._own)
 
     def forget(self, task: ShardLookup) -> None:
         """Drop the pages of a plan that has given way to another, so that the commit does not check them."""
@@ -319,7 +329,7 @@ class Footprint(Snapshot):
         if name not in self.index_counts or self.index_counts[name].recheck.count != stored:
             self.index_counts[name] = Check(shards[0], Recheck(counted=counted, count=stored))
         self._fingerprint = None
-        self._counts.append(self.index_counts[name])
+        self._always_repeated.append(self.index_counts[name])
         return self._with_own_rows(stored, root, params)
 
     def count_matches(self, catalog: Catalog, search: BoundQuery) -> Op[int | None]:
@@ -344,18 +354,20 @@ class Footprint(Snapshot):
     def checks(self) -> list[Check]:
         """Return the checks that prove at the commit that the query's input is unchanged, and drop its pages.
 
-        A small read is checked by repeating its lookups. Any other is checked by its change log's position.
+        A small read is checked by repeating its lookups. Any other, and the scores of a search, are checked by the
+        change log's position.
         """
-        found = self._counts
+        found = self._always_repeated
         for shard, seen in self._seen.items():
             overtaken = len(self.changed.get(shard, ())) > 0  # the pages are not all from the query's instant
             if overtaken:
                 self._fingerprint = None
             is_repeatable = not (self._by_position or any(task.request for task in seen.pages))
-            if seen.is_small and is_repeatable and not overtaken:
+            repeats_lookups = seen.is_small and is_repeatable and not overtaken
+            if repeats_lookups:
                 found += [self._repeat_lookup_check(task, seen) for task in seen.pages]
                 found += seen.summaries
-            else:
+            if seen.is_ranked or not repeats_lookups:
                 position = _NEVER if overtaken else self.positions[shard].decode()
                 found.append(Check(shard, Recheck(position=position, before=seen.deadline)))
             seen.pages, seen.sifted_out, seen.summaries = {}, {}, []
@@ -400,6 +412,8 @@ class Footprint(Snapshot):
         except Retryable:
             return False
         for shard, texts in zip(changed, current, strict=True):
+            if changed[shard] and self._seen[shard].is_ranked:
+                return False
             if self._could_affect_answer(shard, self.old_versions.get(shard.store, []) + texts):
                 return False
         for check in logged:

@@ -206,3 +206,29 @@ def test_an_unread_row_that_another_library_deletes_is_a_change(blog):
                 client.delete(row.key())
         model(**row.model_dump()).save()
         rlj_om.check(model, repair=True)
+
+
+@pytest.mark.parametrize("blog", ["small"], indirect=True)
+def test_a_parent_that_moves_from_one_exists_to_another_is_a_change(blog):
+    """The same parents are fetched both times, and none of their children."""
+    having = "select count(*) from post where exists (select 1 from reply where post = post.id and votes = {})"
+    statement = f"select ({having.format(7)}), ({having.format(8)})"
+    expected = in_sqlite(blog, statement)
+    with pytest.raises(ConflictError), transaction():
+        assert rlj_om.sql(statement, models=[blog.Post, blog.Reply]) == expected
+        elsewhere(blog.Reply(id=7, post=7, votes=8).save)
+
+
+@pytest.mark.parametrize("blog", ["small"], indirect=True)
+def test_random_beside_unread_rows_is_no_conflict(blog, monkeypatch):
+    """On `search` a large read is run again at the commit, and its two runs must be seen to have the same input."""
+    monkeypatch.setattr(footprints, "MOST_ROWS", 0)
+    blog.Post.get(40).expire(1000)
+    for subquery in (
+        "select sum(rank) from post where topic = 1",
+        "select id from post order by id limit 1 offset 200",
+        "select count(*) from post where not exists (select 1 from reply where post = post.id)",
+    ):
+        with transaction():
+            rlj_om.sql(f"select random(), ({subquery}) from reply where id < 5", models=[blog.Post, blog.Reply])
+            blog.Mark(id=1).save()

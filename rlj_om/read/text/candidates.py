@@ -40,7 +40,10 @@ def ranked_search(
         phrases = yield from occurrences_in_order(snapshot, index, search, shards)
     else:
         phrases = [occurrences_of_phrases(search, shard.postings) for shard in shards]
-    statistics = Statistics([*map(_totals_of_shard, shards, phrases), *unindexed])
+    indexed = list(map(_totals_of_shard, shards, phrases))
+    for postings, totals in zip(shards, indexed, strict=True):
+        snapshot.watch_statistics(postings.shard, search.phrases, totals)
+    statistics = Statistics([*indexed, *unindexed])
     candidates = Candidates(index, search, statistics, shards, phrases, breaks_ties_by_key) if wanted else None
     if candidates:
         yield from candidates.choose_first(snapshot, wanted)

@@ -88,6 +88,23 @@ def test_a_transaction_notices_that_words_have_become_a_phrase(each_backend, rea
         elsewhere(lambda: Issue.get(1).update(body="log in"))
 
 
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize("limit", [1, 1000])
+def test_a_transaction_notices_that_rows_with_no_match_have_changed_the_order(each_backend, exclusive, limit):
+    Issue = issue_model(each_backend, meta={"exclusive": exclusive})
+    Issue.add([Issue(id=1, body="crash"), Issue(id=2, body="crash crash load start paint report")])
+    Issue.add([Issue(id=number, body="paint") for number in range(3, 30)])
+    hits = Issue.find().search("crash").limit(limit)
+    with transaction():
+        assert ids(hits) == [1, 2][:limit]
+        elsewhere(Issue(id=30, body="paint").save)
+    with pytest.raises(ConflictError), transaction():
+        assert ids(hits) == [1, 2][:limit]
+        elsewhere(Issue(id=31, body="paint " * 2000).save)
+    with closing(Fts5(Issue.find().all())) as oracle:
+        assert ids(hits) == oracle.ranked("crash")[:limit] == [2, 1][:limit]
+
+
 def test_a_cached_table_is_searched(each_backend):
     random = Random(3)
     Issue = drawn_issues(each_backend, random, meta={"cache": Cache(max_lag=0), "exclusive": True})
