@@ -32,6 +32,7 @@ class KeySieveLink(Struct):
     by: str  # the field of the link before, which gives them
     tests: list[dict[str, Any]]
     any: bool  # one row for each key will do
+    doubts_expiring_fields: bool = False  # it leaves to the client each row with a field that will expire
 
 
 class KeySieve(Struct):

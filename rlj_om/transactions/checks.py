@@ -150,7 +150,9 @@ def fit_in_one_script(server: Server, checks: list[Check], most_work: float) -> 
         raise ChecksFailed(failed)
     unwritten = []
     for (shard, own), (position, first_deadline) in zip(groups.items(), states, strict=True):
-        deadlines = [first_deadline if check.rests_on_unread_rows else check.deadline for check in own]
+        deadlines = [check.deadline for check in own]
+        if any(check.rests_on_unread_rows for check in own):
+            deadlines.append(first_deadline)
         unwritten.append(Check(shard, Recheck(position=position.decode(), before=earliest(deadlines))))
     return [check for check in checks if not check.recheck_cost] + unwritten
 

@@ -168,6 +168,9 @@ class Footprint(Snapshot):
         links = self._links(fetch, shard, program.sieves)
         first_joins = [sieve.links[0].join for sieve in fetch.sieves]
         program.lists_verdicts = True
+        for sieve in program.sieves:
+            for link in sieve.links:  # only a row that is read tells when its field expires, which no log will show
+                link.doubts_expiring_fields = True
         for join, place in links:
             if join.store not in self._own:
                 continue
@@ -392,6 +395,8 @@ class Footprint(Snapshot):
     def _could_affect_answer(self, shard: Shard, texts: list[bytes]) -> bool:
         """Return whether any of these rows passes a filter of the query, and so could change its answer."""
         page = join_page(texts)
+        if FIELD_EXPIRES_MARK in page:  # it may pass once a field has gone
+            return True
         try:
             return any(parse_page(shard.store, page, usable) for _, usable in self._seen[shard].filters.values())
         except SchemaError:  # running the query again will say so

@@ -232,3 +232,43 @@ def test_random_beside_unread_rows_is_no_conflict(blog, monkeypatch):
         with transaction():
             rlj_om.sql(f"select random(), ({subquery}) from reply where id < 5", models=[blog.Post, blog.Reply])
             blog.Mark(id=1).save()
+
+
+@pytest.mark.parametrize("size", ["large", "many"])
+def test_a_field_that_expires_just_before_the_commit_is_a_change(each_backend, monkeypatch, size):
+    class Base(rlj_om.HashModel):
+        class Meta:
+            global_key_prefix, exclusive = each_backend.base().Meta.global_key_prefix, True
+
+    class Post(Base, index=True):
+        id: int = Field(primary_key=True)
+        state: str = ""
+
+    class Reply(Base, index=True):
+        id: int = Field(primary_key=True)
+        post: int = Field(foreign_key="Post.id")
+        state: str = ""
+
+    Post.add(Post(id=key, state="new") for key in range(POSTS))
+    Reply.add(Reply(id=key, post=key, state="old" if key % 40 else "new") for key in range(POSTS))
+
+    def fit_and_wait(*arguments, fit=checks.fit_in_one_script):
+        fitted = yield from fit(*arguments)
+        yield Sleep(max(later - time.monotonic(), 0))  # until just before the commit's own script
+        return fitted
+
+    monkeypatch.setattr(checks, "fit_in_one_script", fit_and_wait)
+    monkeypatch.setattr(*((footprints, "MOST_ROWS", 50) if size == "large" else (session, "MOST_WORK", -100)))
+    posts = Post.find().sort_by("id").select(Post.id, Post.state)
+    for query, row in [
+        (posts.where(rlj_om.exists(Reply, Reply.post == Post.id, Reply.state == "new")), Reply.get(80)),
+        (posts.where(rlj_om.exists(Reply, Reply.post == Post.id, Reply.state == "")), Reply.get(81)),
+        (posts.offset(200).limit(2), Post.get(200)),
+    ]:
+        query.all()  # so that its plan is ready
+        row.expire_field("state", 0.03)
+        later = time.monotonic() + 0.035
+        with suppress(ConflictError):
+            with transaction():
+                answer = query.all()
+            assert answer == query.all()  # a slow machine has asked only after the field had expired

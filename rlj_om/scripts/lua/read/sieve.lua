@@ -3,7 +3,8 @@
 -- A sieve is {links, negated}. A link is a table inside the exists(): {shard, part, field, by, tests, any}. Its rows
 -- are found by putting keys in `part`, and have that key in `field`. The keys of the first link are the primary keys
 -- being sifted, and those of each later one are the values of `by` in the rows of the link before. A test is {field,
--- operator, values}. With `any`, one row for each key settles it.
+-- operator, values}. With `any`, one row for each key settles it. A link that `doubts_expiring_fields` gives no verdict
+-- on a row with a field that will expire, whose document has FIELD_EXPIRES_MARK.
 --
 -- The keys in a link's `part` are texts if it has `text`, and otherwise whole numbers. Its rows may be in a hash for
 -- each key (a "bucket", whose name is `bucket` and the key), in the sorted set `index`, or found by RediSearch. In the
@@ -26,7 +27,7 @@
 --   read/replies.lua: has_expired_rows
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/usable_keys
---#constants PASSES FAILS UNSURE
+--#constants PASSES FAILS UNSURE FIELD_EXPIRES_MARK
 
 local ROWS_PER_KEY, SPARE_ROWS = 8, 64 -- a link that has more rows than this is left to the client
 local WORK_PER_KEY = 40 -- enough for those rows, or for a RediSearch query
@@ -171,6 +172,9 @@ local function keys_with_matches(links, number, keys)
   for i = 1, #docs do
     local is_json, row = pcall(cjson.decode, docs[i])
     local passes = is_json and verdict_of_tests(row, link.tests)
+    if link.doubts_expiring_fields and is_json and docs[i]:find(FIELD_EXPIRES_MARK, 1, true) then
+      passes = nil
+    end
     local key = passes ~= false and key_from(row[link.field], link.part)
     local onward = key and passes and following and key_from(row[following.by], following.part)
     if not key then -- the row has failed, or else it is not known whose it is
