@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from rlj_om.backends.store import Shard
-from rlj_om.expr import full_text
+from rlj_om.backends.store import Shard, Store
 from rlj_om.expr.compile import Params
 from rlj_om.follower.log import ShardChanges
 from rlj_om.plan.steps import JoinStep, ReadStep
@@ -27,6 +26,7 @@ class Dependencies(Snapshot):
         self.deadline = 0  # in the server's milliseconds, or 0 for none
         self._params: dict[tuple[ReadStep, int], Params] = {}  # a statement may run a step with several
         self._join_keys: dict[tuple[ReadStep, int], set[Any] | None] = {}
+        self._ranked_stores: set[Store] = set()  # every row of these has a say in a search's scores
         # With an entry here, every lookup asks `own_rows`, and so says which rows it wants.
         self.old_versions = {shard.store: [] for shards in slots.values() for shard in shards}
 
@@ -64,29 +64,28 @@ class Dependencies(Snapshot):
         """Refuse counts and sums if some row will expire, since only reading the rows tells when the answer changes."""
         return not self._clocks[shard.slot]
 
+    def watch_statistics(self, shard: Shard, phrases: Any, totals: Any) -> None:
+        """Note that a search scores rows by the figures of their whole table."""
+        self._ranked_stores.add(shard.store)
+
     def tests(self) -> dict[ReadStep, RowTest]:
         """Return, for each step that has run, the test of whether changed rows of its table could matter."""
         by_step: dict[ReadStep, list[RowTest]] = {}
         for run, params in self._params.items():
-            by_step.setdefault(run[0], []).append(_row_test(run[0], params, self._join_keys.get(run)))
+            step = run[0]
+            does_every_row_matter = step.store in self._ranked_stores
+            test = list if does_every_row_matter else _row_test(step, params, self._join_keys.get(run))
+            by_step.setdefault(step, []).append(test)
         return {step: tests[0] if len(tests) == 1 else _any_of(tests) for step, tests in by_step.items()}
 
 
 def _row_test(step: ReadStep, params: Params, join_keys: set[Any] | None) -> RowTest:
     """Return the test of whether any of some rows passes a step's filter, and has one of its join keys."""
-    if _is_ranked(step, params):
-        return list
     keep: RowTest = step.make_filter(params) if step.make_filter else list
     if join_keys is None or not isinstance(step, JoinStep):
         return keep
     keys_of = step.right_keys(params)
     return lambda rows: not join_keys.isdisjoint(keys_of(keep(rows)))
-
-
-def _is_ranked(step: ReadStep, params: Params) -> bool:
-    """Tell whether a step's rows are scored by a search, in which every row of the table has a say."""
-    searches = (params[full_text.parameter_of(test)] for test in full_text.searches_in(step.conditions))
-    return any(search.statistics for search in searches)
 
 
 def _any_of(tests: list[RowTest]) -> RowTest:

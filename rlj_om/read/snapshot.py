@@ -179,7 +179,7 @@ class Snapshot:
         """Do nothing. A transaction's snapshot overrides this to note the postings from which a search was counted."""
 
     def watch_statistics(self, shard: Shard, phrases: Any, totals: Any) -> None:
-        """Do nothing. A transaction's snapshot overrides this to note the figures by which a search scores rows."""
+        """Do nothing. A transaction or a watched query overrides this to note that a search scores rows."""
 
     @property
     def may_pass_over_rows(self) -> bool:
