@@ -67,6 +67,7 @@ class TransactionScope:
         self.parent = parent
         self.is_call = is_call  # it covers the hooks and validators that the call runs, but no task that they start
         self.has_ended = False
+        self.has_failed = False  # an error has ended the block or savepoint
         self._task, self._thread, self._forks = current_task(), threading.get_ident(), _forks
         self._helpers: dict[int, Helper] = {}  # those that have used it; once it has ended, those that outlived it
         self._awaited_helpers: set[int] = set()  # the ids of those whose waiting tasks have been found
@@ -134,8 +135,11 @@ class TransactionScope:
                 self._helpers[id(task)] = task
 
     def _covers_caller(self) -> bool:
-        """Return whether the running code is inside this scope. Raise if it used the scope, and has outlived it."""
+        """Return whether the running code is inside this scope. Raise if it was a part of it, and has outlived it."""
         if self.has_ended:
+            # A failed `gather` leaves its other tasks running. They would commit their half of what was rolled back.
+            if self.has_failed and waiting_tasks.has_wait_been_given_up():
+                raise scope_ended_error()
             if self._helpers and self._is_outlived_by_caller():
                 raise scope_ended_error()
             return False

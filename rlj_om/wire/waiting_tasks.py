@@ -64,14 +64,30 @@ def _future_of_this_thread() -> Any:
 
 def waiting_for(future: Any, links: tuple[str, ...] = _LINKS) -> Iterator[Task]:
     """Yield each task that is waiting for a future or a task, directly or through others."""
+    return (found for found in _all_led_to(future, links) if isinstance(found, asyncio.Task))
+
+
+def has_wait_been_given_up() -> bool:
+    """Tell whether a wait for the running task or thread has ended without it, as that of a failed `gather` does.
+
+    Cancelling `to_thread` ends its wait in the same way, since the thread cannot be stopped.
+    """
+    return any(
+        isinstance(found, asyncio.Future) and found.done()
+        for running in (current_task(), _future_of_this_thread())
+        for found in _all_led_to(running, _LINKS)
+    )
+
+
+def _all_led_to(future: Any, links: tuple[str, ...]) -> Iterator[Any]:
+    """Yield every object that can be reached from a future or a task by `_leads_to`."""
     unvisited, visited = [future], {id(future): future}
     while unvisited:
         for found in _leads_to(unvisited.pop(), links):
             if found is not None and id(found) not in visited:
                 visited[id(found)] = found
                 unvisited.append(found)
-                if isinstance(found, asyncio.Task):
-                    yield found
+                yield found
 
 
 def _leads_to(value: Any, links: tuple[str, ...]) -> list[Any]:

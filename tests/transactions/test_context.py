@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import queue
 import threading
 from contextlib import nullcontext, suppress
 
@@ -228,6 +229,54 @@ def test_when_one_gathered_helper_fails_the_others_write_nothing(bank):
             await helpers[0]
 
     asyncio.run(main())
+    assert sorted(balances(Account)) == [1, 2]
+
+
+@pytest.mark.parametrize("in_savepoint", [False, True])
+@pytest.mark.parametrize("left_behind", ["task", "task's helper", "gathered thread", "cancelled thread"])
+def test_a_helper_that_a_failed_block_was_waiting_for_commits_nothing_later(bank, left_behind, in_savepoint):
+    Account, outcomes = bank.Account, queue.Queue()
+    has_started, has_failed = threading.Event(), threading.Event()
+
+    def credit():
+        has_started.set()
+        has_failed.wait(30)
+        try:
+            outcomes.put(Account.create(id=4))
+        except QueryError as refusal:
+            outcomes.put(refusal)
+
+    async def credit_in_task():
+        has_started.set()
+        await asyncio.to_thread(has_failed.wait, 30)
+        await (asyncio.create_task(credit_now()) if left_behind == "task's helper" else credit_now())
+
+    async def credit_now():
+        credit()
+
+    async def debit():
+        await Account.acreate(id=3)
+        await asyncio.to_thread(has_started.wait, 30)
+        raise Stop
+
+    async def transfer():
+        if left_behind != "cancelled thread":
+            return await asyncio.gather(
+                debit(), credit_in_task() if "task" in left_behind else asyncio.to_thread(credit)
+            )
+        async with asyncio.TaskGroup() as group:
+            group.create_task(debit())
+            group.create_task(asyncio.to_thread(credit))
+
+    async def main():
+        async with transaction() if in_savepoint else nullcontext():
+            with pytest.raises((Stop, ExceptionGroup)):
+                async with transaction():
+                    await transfer()
+            has_failed.set()
+            return await asyncio.to_thread(outcomes.get, timeout=30)
+
+    assert isinstance(asyncio.run(main()), QueryError)
     assert sorted(balances(Account)) == [1, 2]
 
 
