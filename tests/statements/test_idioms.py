@@ -55,6 +55,8 @@ TOTALS = [
     (f"{KINDS} select count(*), avg(at) from v join reading on kind = k", None),
     ("select value, (select sum(cost) from reading where meter = value) from json_each('[1, \"2\", 99, null]')", 0),
     ("select id, (select count(*) + 0 from reading where kind = m.id) from meter m", None),
+    ("select distinct upper(kind), count(*) over () from reading", None),
+    ("select distinct meter % 2, rank() over (order by meter) from reading", None),
 ]
 LATEST = "(select max(at) from reading where meter = r.meter)"
 GROUPS = "select meter, max(at) as last from reading group by meter"

@@ -5,6 +5,7 @@ In `select upper(state), count(*) from sale group by 1`, SQLite needs only the c
 
 from typing import Any
 
+from rlj_om.statements.pushdown.paging import has_window
 from rlj_om.statements.pushdown.split import is_lookup
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import FromSource, FunctionCall, OrderingTerm, SelectCore, SourceColumn
@@ -14,7 +15,9 @@ from rlj_om.statements.tables import TableColumn
 
 def table_to_regroup(core: SelectCore, order: list[OrderingTerm]) -> FromSource | None:
     """Return a table that may have stored totals for all that a core wants of it, if the core computes its keys."""
-    keys = core.group or [result.node for result in core.results if core.distinct and not core.grouped]
+    # A window function sees every row before DISTINCT drops any.
+    ignores_repeats = core.distinct and not (core.grouped or has_window([core.results, order]))
+    keys = core.group or [result.node for result in core.results if ignores_repeats]
     if all(map(column_of, keys)) or _has_bare_column([core.results, core.having, order], keys, core.aggregates):
         return None
     aggregated = outer_sources(core.aggregates)
