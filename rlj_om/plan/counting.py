@@ -50,8 +50,9 @@ def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexC
     for match in (*exclusions, *matches):
         if match.serves_all_conditions:
             return IndexCounter(f"counts in {index_label(store, match.index.index)}", match.counted)
-    for match in item_matches(store, scan.conditions) if len(scan.conditions) == 1 and not key else ():
-        return IndexCounter(f"counts in {index_label(store, match.index.index)}", partial(_rows_with_items, match))
+    has_one_test = len(scan.conditions) == 1 and not key
+    if has_one_test and (items := next(item_matches(store, scan.conditions), None)):
+        return IndexCounter(f"counts in {index_label(store, items.index.index)}", partial(_rows_with_items, items))
     ways = [] if key else combined_indexes(store, scan.source, scan.conditions)
     if whole := [way for way in ways if way.combination.is_whole]:
         return IndexCounter(

@@ -97,6 +97,16 @@ def is_volatile(call: nodes.FunctionCall) -> bool:
     return call.name in _VOLATILE
 
 
+def has_volatile_call(tree: Any) -> bool:
+    """Say whether a tree calls a function that may give another value each time."""
+    return any(isinstance(item, nodes.FunctionCall) and is_volatile(item) for item in walk(tree))
+
+
+def is_null_constant(node: Expression) -> bool:
+    """Say whether an expression is NULL, written out or given as a parameter."""
+    return node.type is types.NULL and is_constant(node)
+
+
 def is_constant(tree: Expression, given: Collection[SourceColumn] = ()) -> bool:
     """Say whether an expression has no collation, and depends on no column but those that are `given`."""
     if isinstance(tree, nodes.LiteralValue | nodes.BoundValue):

@@ -352,6 +352,7 @@ class SearchLookups(Store):
             if stored_index_name(index) == wide.get("field") and self.index("order", path):
                 key = wide["key"]
                 if path.kind == "bool":
-                    return super().within(path, [(key == _bool_tag(True),) * 2])[-1]
+                    value = key == _bool_tag(True)
+                    return super().within(path, [(value, value)])[-1]
                 return super().within(path, [(key, key + "\1") if is_tag(path) else (int(key), int(key))])[-1]
         return wide.get("if_wide")

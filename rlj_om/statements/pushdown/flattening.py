@@ -4,7 +4,7 @@ So `with paid as (select * from sale where state = 'paid') select count(*) from 
 without the WITH. A table that WITH defines is merged only if it is used once.
 """
 
-from rlj_om.statements.inference import is_volatile
+from rlj_om.statements.inference import has_volatile_call
 from rlj_om.statements.pushdown.origins import has_simple_joins, only_reader_of, result_column
 from rlj_om.statements.pushdown.paging import has_a_result_for_each_row
 from rlj_om.statements.pushdown.split import all_of
@@ -35,9 +35,8 @@ def _can_merge(source: FromSource, core: SelectCore) -> bool:
     has_room = len(inner.sources) == 1 or (
         source is core.sources[0] and len(core.sources + inner.sources) <= _MOST_TABLES
     )
-    is_repeatable = not any(isinstance(item, nodes.FunctionCall) and is_volatile(item) for item in walk(select))
     has_only_tables = all(each.table or only_reader_of(each) for each in inner.sources)
-    if not (has_room and is_repeatable and has_only_tables) or outer_sources(select):
+    if not (has_room and has_only_tables) or has_volatile_call(select) or outer_sources(select):
         return False
     return all(result_column(inner, position) for position in range(len(inner.results)))
 

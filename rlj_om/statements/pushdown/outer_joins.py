@@ -3,8 +3,7 @@
 A padded row has NULLs in the place of a source for which the join found no match.
 """
 
-from rlj_om.statements import types
-from rlj_om.statements.inference import is_constant
+from rlj_om.statements.inference import is_null_constant
 from rlj_om.statements.pushdown.origins import has_simple_joins
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, SelectCore, SourceColumn
@@ -35,8 +34,8 @@ def keeps_only_padded_rows(core: SelectCore, source: FromSource) -> bool:
         return False
     for node in conjuncts(core.where):
         match node:
-            case nodes.IsOperation(_, nodes.ColumnReference(column), other) if other.type is types.NULL:
-                if column.source is source and is_constant(other) and is_never_null_under(column, source.on):
+            case nodes.IsOperation(_, nodes.ColumnReference(column), other) if is_null_constant(other):
+                if column.source is source and is_never_null_under(column, source.on):
                     return True
     return False
 
@@ -50,7 +49,7 @@ def is_never_null_under(column: SourceColumn, condition: Expression | None) -> b
             case nodes.ComparisonOperation() if column in map(column_of, node.operands):
                 return True
             case nodes.LogicalNot(nodes.IsOperation(_, subject, other)) if column_of(subject) is column:
-                if other.type is types.NULL and is_constant(other):
+                if is_null_constant(other):
                     return True
     return not column.table_column.nullable
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import chain
 
 from rlj_om.statements import queries, types
-from rlj_om.statements.inference import constant, is_volatile
+from rlj_om.statements.inference import constant, has_volatile_call
 from rlj_om.statements.pushdown import split
 from rlj_om.statements.pushdown.origins import has_simple_joins
 from rlj_om.statements.pushdown.split import RedisRead
@@ -19,6 +19,7 @@ from rlj_om.statements.pushdown.translate import QueryTranslator, require
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, FunctionCall, OrderingTerm, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import (
+    all_conditions,
     column_of,
     columns_in,
     conjuncts,
@@ -37,7 +38,7 @@ def totals_by_key(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     """
     calls = [call for call in core.aggregates if isinstance(call, FunctionCall)]
     require(has_simple_joins(core) and not has_subquery(calls))
-    require(not any(isinstance(item, FunctionCall) and is_volatile(item) for item in walk(core)))
+    require(not has_volatile_call(core))
     regrouped = table_to_regroup(core, order)
     table = regrouped or _aggregated_table(core, calls)
     is_left_joined = table.join == "LEFT"
@@ -91,15 +92,10 @@ def _aggregated_table(core: SelectCore, calls: list[FunctionCall]) -> FromSource
     require(len(aggregated) == 1 and aggregated <= set(tables))
     [table] = aggregated
     # An inner join to another table may be best started from this one's rows, unless nothing but one join picks them.
-    named = [outer_sources(node) for node in _conditions(core) if table in outer_sources(node)]
-    is_only_joined = len(named) == 1 and len(named[0]) > 1
+    own_conditions = [node for node in all_conditions(core) if table in outer_sources(node)]
+    is_only_joined = len(own_conditions) == 1 and len(outer_sources(own_conditions)) > 1
     require(table.join == "LEFT" or tables == [table] or is_only_joined or joins_recursive_table(core))
     return table
-
-
-def _conditions(core: SelectCore) -> list[Expression]:
-    """List the conditions of a core's WHERE and of each ON."""
-    return [*conjuncts(core.where), *(node for source in core.sources for node in conjuncts(source.on))]
 
 
 def joins_recursive_table(core: SelectCore) -> bool:
@@ -121,7 +117,7 @@ def _looked_up_values(condition: Expression) -> list[Expression]:
 
 def _require_groups_worth_reading(core: SelectCore, keys: list[SourceColumn], calls: list[FunctionCall]) -> None:
     """Give up unless an index finds the groups by these keys, and each may have many rows."""
-    looked_up = {column_of(value) for node in _conditions(core) for value in _looked_up_values(node)}
+    looked_up = {column_of(value) for node in all_conditions(core) for value in _looked_up_values(node)}
     require(set(keys) <= looked_up | set(map(column_of, core.group)))
     fields = [key.table_column for key in keys if key.table_column]
     require(any(key in looked_up and key.table_column and key.table_column.leads_an_index for key in keys))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
-from rlj_om.statements.inference import constant, has_affinity, is_field, is_volatile
+from rlj_om.statements.inference import constant, has_affinity, has_volatile_call, is_field
 from rlj_om.statements.pushdown.paging import WantedRows, has_window, is_in_index_order, limit_and_offset
 from rlj_om.statements.pushdown.recursion import Recursion
 from rlj_om.statements.pushdown.translate import QueryTranslator, require
@@ -24,7 +24,16 @@ from rlj_om.statements.syntax.nodes import (
     SelectCore,
     SourceColumn,
 )
-from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, has_subquery, outer_sources, tables_in, walk
+from rlj_om.statements.syntax.tree import (
+    all_conditions,
+    column_of,
+    columns_in,
+    conjuncts,
+    has_subquery,
+    outer_sources,
+    tables_in,
+    walk,
+)
 from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.variables import Bindings, with_first_values
 
@@ -152,7 +161,7 @@ def is_faster_in_sqlite(core: SelectCore, has_limit: bool, order: list[OrderingT
         return True
     if len(sources) < 2 or may_stop_early:
         return False
-    if any(map(_joins_on_either, conjuncts(core.where) + [n for source in core.sources for n in conjuncts(source.on)])):
+    if any(map(_joins_on_either, all_conditions(core))):
         return True
     filtered: set[TableColumn] = set()
     for node in walk([core.where, [source.on for source in core.sources]]):
@@ -300,7 +309,7 @@ def distinct_values(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     require(all(call.name in ("min", "max") or (call.name == "count" and call.distinct) for call in calls))
     uses = [core.results, core.group, core.having, order]
     require(len(columns_in(uses)) == 1 and not (has_subquery(uses) or has_window(uses)))
-    require(not any(isinstance(item, nodes.FunctionCall) and is_volatile(item) for item in walk(uses)))
+    require(not has_volatile_call(uses))
     [source], [column], translator = core.sources, columns_in(uses), QueryTranslator()
     require(column.table_column and column.table_column.indexed and not (column.table_column.unique or column.type.key))
     rows, key = translator.rows(core), translator.key(column.node())

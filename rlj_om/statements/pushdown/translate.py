@@ -16,7 +16,7 @@ from rlj_om.api.expressions.sources import exists
 from rlj_om.api.expressions.terms import Condition, Expr, asc, desc
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries, types
-from rlj_om.statements.inference import constant, is_aggregate, is_constant
+from rlj_om.statements.inference import constant, is_aggregate, is_constant, is_null_constant
 from rlj_om.statements.pushdown.conditional_aggregates import as_case, filtered_argument
 from rlj_om.statements.pushdown.outer_joins import is_never_null_under
 from rlj_om.statements.pushdown.row_values import row_comparison
@@ -24,7 +24,15 @@ from rlj_om.statements.queries import OPERATORS, SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
-from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, has_subquery, outer_sources, same_expression
+from rlj_om.statements.syntax.tree import (
+    all_conditions,
+    column_of,
+    columns_in,
+    conjuncts,
+    has_subquery,
+    outer_sources,
+    same_expression,
+)
 from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.variables import translated
 
@@ -142,7 +150,7 @@ class QueryTranslator:
         require(all(source.join != "LEFT" for source in core.sources))
         require(all(isinstance(result.node, nodes.ColumnReference | nodes.LiteralValue) for result in core.results))
         models = list(map(self._add_source, core.sources))
-        tests = [*conjuncts(core.where), *(part for source in core.sources for part in conjuncts(source.on))]
+        tests = all_conditions(core)
         levels: list[list[Condition]] = [[] for _ in models]
         for node in (*tests, *further_tests):
             levels[_last_source(node, core)] += self._conditions(node)
@@ -375,7 +383,7 @@ class QueryTranslator:
         possible = [member for member in members if not _is_integer_beside_a_word(subject, member)]
         if members and not possible:
             return _false_unless_null(term)
-        is_null = [is_constant(member) and member.type is types.NULL for member in possible]
+        is_null = [is_null_constant(member) for member in possible]
         values = [None if null else self._constant(subject, m) for m, null in zip(possible, is_null, strict=True)]
         return Expr.in_(term, values)
 
@@ -392,7 +400,7 @@ class QueryTranslator:
         if is_constant(left):
             operator, left, right = SWAPPED_OPERATORS.get(operator, operator), right, left
         term = self.key(left)
-        if is_constant(right) and right.type is types.NULL:
+        if is_null_constant(right):
             return Expr.in_(term, [None])  # neither true nor false for any row, whereas `== None` is IS NULL
         if _is_integer_beside_a_word(left, right):  # every number is below every text
             return ~_false_unless_null(term) if operator in ("!=", "<", "<=") else _false_unless_null(term)

@@ -95,6 +95,11 @@ def conjuncts(node: Expression | None) -> list[Expression]:
     return [node]
 
 
+def all_conditions(core: nodes.SelectCore) -> list[Expression]:
+    """List the conjuncts of a core's WHERE and of each ON."""
+    return [*conjuncts(core.where), *(node for source in core.sources for node in conjuncts(source.on))]
+
+
 def same_expression(a: Any, b: Any) -> bool:
     """Say whether two bound expressions are written alike."""
     if a is b:
