@@ -34,7 +34,11 @@ _LONGEST_NAME = 200
 
 
 class _Acknowledgement:
-    """The move of a consumer's position past one change, made by itself or as an attachment to a commit."""
+    """The move of a consumer's position past one change, made by itself or as an attachment to a commit.
+
+    A commit calls `bind`, and then has its script confirm the `conditions` and run what `add_commands` gives. Each
+    condition is the value that is expected, and then the read that should find it.
+    """
 
     shard: Shard
     conditions: list[Expectation]
@@ -48,25 +52,34 @@ class _Acknowledgement:
         self.is_committed = False  # it was done by a transaction
 
     def bind(self) -> Op[None]:
+        """Find the position's shard, and set the conditions: the position is unmoved, and any required entry exists."""
         self.shard = (yield from self.catalog.bind(self.table)).home_shard
         self.conditions = [(self.move.before, "HGET", self.shard.prefix + CONSUMERS, POSITION_OF + self.name)]
         if entry_id := self.move.required_entry:
             self.conditions.append((entry_id, "XRANGE", self.shard.prefix + FEED, entry_id))
 
     def add_commands(self, commands: Commands) -> None:
+        """Add the command that stores the new position."""
         commands.add("HSET", self.shard.prefix + CONSUMERS).extend((POSITION_OF + self.name, self.move.after))
 
     def raise_if_unmet(self) -> Op[None]:
+        """Raise ConflictError if the position has moved, or the feed has lost the entry that the move requires.
+
+        A commit asks this when its script reports an unmet condition, or when it has no script to run.
+        """
         entry_id = self.move.required_entry
-        entry = [("XRANGE", self.shard.prefix + FEED, entry_id, entry_id)] if entry_id else []
-        position, *entries = yield from run_on_shard(self.shard, [self.conditions[0][1:], *entry])
+        read_position = self.conditions[0][1:]  # without the expected value
+        entry_reads = [("XRANGE", self.shard.prefix + FEED, entry_id, entry_id)] if entry_id else []
+        position, *entries = yield from run_on_shard(self.shard, [read_position, *entry_reads])
         if (position or b"").decode() != self.move.before or not all(entries):
             raise self.conflict()
 
     def settle(self) -> None:
+        """Note that a commit has made the move."""
         self.is_done = self.is_committed = True
 
     def conflict(self) -> ConflictError:
+        """Return the error for a move whose conditions do not hold."""
         return ConflictError(
             f"Another consumer named {self.name!r} has taken over this change of {self.table.name}, an earlier "
             "transaction has acknowledged it, or the server has lost it, so nothing was written. Go on to the next "
@@ -77,9 +90,10 @@ class _Acknowledgement:
 
 
 def _move_past_change(store: Store, before: str, after: str) -> PositionMove:
-    """Return the move between two positions, which requires the feed's entry that it moves into if it need and can.
+    """Return the move of a position past a change, to be made only if the feed still has that change's entry.
 
-    A stored position vouches for its own entry. The streams of a cluster's partitions are in other slots.
+    A failover or a restore may have taken the entry away since it was read. It is not required if the stored position
+    is inside it already. Nor is it if the feed is in a cluster's other slots, which the move's script cannot read.
     """
     is_feed_beside_position = [place.prefix for place in store.feed_shards] == [store.home_prefix]
     if is_feed_beside_position and (entry_id := cursors.entry_id(after)) != cursors.entry_id(before):

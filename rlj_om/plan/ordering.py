@@ -143,7 +143,11 @@ def _in_index_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Access
 
 
 def _by_choosing_keys(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
-    """Return the path through one value's rows in an index, for an order by primary key that the index lacks."""
+    """Return a path for a query such as `WHERE state = ? ORDER BY id`, whose index does not have the keys in order.
+
+    A script looks through the value's entries and chooses the first primary keys, so only those rows are fetched.
+    An order's `keys_descend` is None unless the query sorts next by primary keys that a script can put in order.
+    """
     found = [(match, match.order(keys)) for match in _matches(store, scan) if match.equality_count]
     fitting = [
         (match, order)
@@ -154,11 +158,13 @@ def _by_choosing_keys(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Acce
     if not fitting:
         return None
     match, order = max(fitting, key=lambda fit: len(fit[0].serves))
+    # These tests of the key say where the order starts. UP_TO is "NULL or at most".
     operators = ("<", "<=", functions.UP_TO) if order.keys_descend else (">", ">=")
     bounds = restrictions(scan.conditions, *operators, on=scan.source.key)
     key_class = int if store.key_kind is kinds.INT else str
 
     def lookups(params: Params) -> list[OrderedLookup]:
+        # Any one bound will do, since the rows are still tested against them all.
         start = [params[test.number] for test in bounds if params[test.number].__class__ is key_class][-1:]
         return ordered_lookups(match.index, match.spans(params), match.equality_count, order, start)
 

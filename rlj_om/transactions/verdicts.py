@@ -32,23 +32,28 @@ class Verdicts:
         self.keys_tested = len(pairs)
 
     def checks(self, sieves: Sequence[KeySieve], shards: Sequence[Shard]) -> list[Check]:
-        """Return the checks that the sieves still give these verdicts. `shards` has that of each link in turn."""
+        """Return the checks by which a commit confirms that the sieves still give these verdicts.
+
+        `shards` has the shard of each link in turn. Every check `rests_on_unread_rows`, which tells the commit that
+        the expiry of any row in its table could fail it. A `recheck_cost` is the server's work, in small rows.
+        """
+        # A link names its shard by a place in the read's list of shards. The recheck has a list of its own.
         numbers = iter(range(1, len(shards) + 1))
         renumbered = [
             replace(sieve, links=[replace(link, shard=next(numbers)) for link in sieve.links]) for sieve in sieves
         ]
         sifted = {"shards": [shard.wire for shard in shards], "sieves": renumbered, "batches": self._batches}
-        main = Check(shards[0], Recheck(sifted=sifted), rests_on_unread_rows=True)
-        main.recheck_cost = self.keys_tested
+        retest = Check(shards[0], Recheck(sifted=sifted), rests_on_unread_rows=True)
+        retest.recheck_cost = self.keys_tested
         # These ask nothing. They have the commit lock the other tables, or watch their logs, where it does the first's.
         others = [Check(shard, Recheck(lookup=[]), rests_on_unread_rows=True) for shard in shards[1:]]
         for check in others:
-            check.recheck_cost = 1
-        return [main, *others]
+            check.recheck_cost = 1  # only a check with a cost is ever replaced by a watch on its table's log
+        return [retest, *others]
 
 
 def keys_leading_to(join: JoinStep, docs: Iterable[Doc | None]) -> list[str] | None:
-    """Return the keys by which a sieve's first link would find these rows, or None if one is not plainly spelt."""
+    """Return the keys by which a sieve's first link would find these rows, or None if one is no integer or text."""
     values = [doc.data.get(join.paths[0].steps[0]) for doc in docs if doc]
     are_plain = all(value is None or value.__class__ in (int, str) for value in values)
     return [str(value) for value in values if value is not None] if are_plain else None

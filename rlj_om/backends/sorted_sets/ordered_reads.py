@@ -105,8 +105,9 @@ class _OrderedRead:
         return member.split(SEPARATOR, self._fixed)[-1]
 
     def _is_past(self, last: Position, rest: list[Part]) -> bool:
-        """Tell whether all that a script has left of the lookup sorts after the last row that is needed."""
-        # Several spans may also be read in turn, where their ranks could not be relied on.
+        """Tell whether reading can stop, because the unfinished parts in `rest` all sort after the last row needed."""
+        # This test also serves a lookup by rank. Where ranks cannot be relied on, that reads one span after another,
+        # so the first part says nothing of the rows in the others.
         may_have_other_spans = len(self._spans) > 1 and len(rest) > 1
         return not may_have_other_spans and self._is_part_past(last, rest[0])
 

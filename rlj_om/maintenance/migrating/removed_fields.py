@@ -1,4 +1,8 @@
-"""Takes a removed field out of its table's record once no row holds it, so that its name can be used again."""
+"""Takes a removed field out of its table's record once no row holds it, so that its name can be used again.
+
+A table's record is its stored schema, and its `rules` are its constraints. A `RemovedField` is the recorded field
+`stored`, unless it has `inner`. That is the `Class.field` of a model inside `stored`, which is then a dict or a union.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -67,7 +71,7 @@ def rewritten_away(store: Store, comparison: SchemaComparison) -> Op[list[Remove
 
 
 def changes_to_forget(record: TableRecord, fields: Sequence[RemovedField]) -> dict[str, Any]:
-    """Return the changes to a record that take out these fields, those inside them, and their indexes."""
+    """Return the changes to a record that take out these fields, those inside them, their indexes and rules."""
     whole = [field.stored for field in fields if not field.inner]
     # A field's `names` are its path from the row, so those of a field inside another start with the other's.
     kept = [own for own in record.fields if not any(own.names[: len(gone.names)] == gone.names for gone in whole)]

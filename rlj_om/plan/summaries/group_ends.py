@@ -99,6 +99,7 @@ class SummaryWithEnds(Summary):
         return self._totals.rows(docs, counts, keys, parse) if self._totals else []
 
     def end_rows(self, rows: list[Any]) -> list[Any]:
+        """Turn the table's rows from the groups' ends into summary rows with a ROW_COUNT of 0."""
         return [self._row(*[getattr(row, name) for name in self._names], 0) for row in rows]
 
     def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
@@ -109,10 +110,16 @@ class SummaryWithEnds(Summary):
         return None if left is None else left + ends
 
     def weights(self, code: CodeBuilder, place: str, aggregate: Aggregate | None) -> Weights:
-        """Keep the totals from MIN and MAX, and the end rows from whatever counts. An ordinary row goes to both."""
+        """Return Python source for how an aggregate takes in a row. `place` is the source that gives the row.
+
+        MIN and MAX pass over the totals, which stand for many rows. Counts and sums pass over the end rows, whose
+        ROW_COUNT is 0. An ordinary row has no ROW_COUNT, and goes to both. `applies` is the test for taking a row in.
+        """
         weights = super().weights(code, place, aggregate)
         if aggregate in self._extremes:
-            return weights._replace(applies=f"not getattr({place}, {ROW_COUNT!r}, 0)")
+            is_not_a_total = f"not getattr({place}, {ROW_COUNT!r}, 0)"
+            return weights._replace(applies=is_not_a_total)
         if aggregate and not aggregate.function.ignores_repeats:
-            return weights._replace(applies=f"getattr({place}, {ROW_COUNT!r}, 1)")
+            is_not_an_end_row = f"getattr({place}, {ROW_COUNT!r}, 1)"
+            return weights._replace(applies=is_not_an_end_row)
         return weights

@@ -86,11 +86,15 @@ class SchemaComparison:
         self.fields = (*self.recorded, *added.values())
         self.declared = {stored.names: field for field, stored in self.field_pairs}  # by the record's names
         self.missing_from_some_rows = [(field, stored) for field, stored in self.field_pairs if stored.may_lack]
-        self._reused = self._reused_names()
+        self._reused = self._fields_with_reused_names()
         self.displaced += self._reused
 
-    def _reused_names(self) -> list[RemovedField]:
-        """List the removed fields whose names the model gives to what may be other fields."""
+    def _fields_with_reused_names(self) -> list[RemovedField]:
+        """List the former fields whose names the model gives to what may be new ones, which would read the old values.
+
+        A former field is one that a migration has marked as removed, or as left out of its model. One that was only
+        left out is listed if the model declares it in a new way, as with another default.
+        """
         reused = []
         for field, stored in self.field_pairs:
             if reused_names.reuses_name(field, stored):

@@ -96,7 +96,10 @@ def as_used_by(field: DeclaredField, stored: StoredField) -> StoredField:
 
 
 def in_format(fields: Fields, format_number: int) -> Fields:
-    """Return the fields without the members that a record of this format cannot have."""
+    """Return the fields as a record of this format holds them. Below the newest, FORMAT, that clears what it added.
+
+    A table stays in its older format until it is migrated, so that programs on older releases can still use it.
+    """
     if format_number == FORMAT:
         return fields
     fields = tuple(replace(stored, is_removed=False, is_left_out=False, other_defaults=()) for stored in fields)

@@ -254,14 +254,15 @@ class QueryTranslator:
         """Translate a CASE that is counted or added up, and that picks among fields, exact numbers and NULL."""
         require(not has_subquery(node))
 
-        def outcome(result: Expression) -> Any:
-            if inner := as_case(result):
+        def translate_result(result: Expression) -> Any:
+            """Translate the value after a THEN or the ELSE."""
+            if inner := as_case(result):  # a nested CASE, an `iif`, or a test such as `a > b`, which gives 1, 0 or NULL
                 return self._case(inner)
             if is_constant(result):
                 return None if result.type is types.NULL else self._number(result)
             return self.term(result)
 
-        *results, otherwise = map(outcome, node.results)
+        *results, otherwise = map(translate_result, node.results)
         return func.case(*zip(map(self.condition, node.whens), results, strict=True), else_=otherwise)
 
     # Conditions
