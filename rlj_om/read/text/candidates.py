@@ -102,6 +102,10 @@ class Candidates:
         if not all(shard.is_exact for shard in self._shards):  # other libraries' rows have no postings
             self.first.parts[:0] = self._index.store.foreign_rows()
 
+    def count(self) -> int:
+        """Return the number of rows in all the batches."""
+        return sum(map(len, self._numbers))
+
     def exact_scores(self) -> list[float] | None:
         """Return the scores of the first batch's rows in order, if the postings prove that they match and score so."""
         shard, *other_shards = self._shards
@@ -115,10 +119,13 @@ class Candidates:
         scores = self.first.bounds[0].tolist()
         return [*scores, *[self.first.lowest] * (self.first.rows_so_far - len(scores))]
 
-    def after(self, snapshot: Snapshot, batch: Batch, least_bound: float) -> Op[Batch]:
-        """Return the batch that follows this one. Rows whose bounds are below `least_bound` are of no use."""
+    def after(self, snapshot: Snapshot, batch: Batch, least_bound: float, enough_rows: float) -> Op[Batch]:
+        """Return the batch that follows this one, which need not have more than `enough_rows`.
+
+        Rows whose bounds are below `least_bound` are of no use.
+        """
         assert batch.best_left is not None
-        rows_wanted = _GROWTH * max(batch.rows_so_far, 1)
+        rows_wanted = int(min(_GROWTH * max(batch.rows_so_far, 1), batch.rows_so_far + enough_rows))
         if batch.ties_left:
             return self._with_first_ties(batch, {}, rows_wanted - batch.rows_so_far)
         return (yield from self._batch(snapshot, batch.best_left, rows_wanted, least_bound))

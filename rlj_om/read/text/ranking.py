@@ -8,6 +8,7 @@ It need not analyse the texts of the first rows if their postings have told both
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from rlj_om.owned_caches import cached_on_owner
 from rlj_om.plan.planner import shards_by_slot
 from rlj_om.plan.plans import PhysicalPlan
 from rlj_om.plan.steps import ReadStep, SortStep
+from rlj_om.read.allowance import next_page_size, rows_for_missing_results
 from rlj_om.read.execution import Execution, Row
 from rlj_om.read.lookup import RowConsumer, ShardLookup
 from rlj_om.read.snapshot import Snapshot
@@ -167,6 +169,23 @@ def _noting_scores(test: Test, root: ReadStep, execution: Execution, take: RowCo
     return note_and_take
 
 
+def _size_next_batch(execution: Execution, candidates: Candidates, batch: Batch, results: int) -> float:
+    """Return how many more rows should fill the page, at the rate of its results so far.
+
+    Raises PlanTooCostly if another plan would read fewer, so that the query gives way before it has read them. A plan
+    that has half of its results is allowed more rows, since another would have to start from nothing.
+    """
+    missing, rows_read = (execution.rows_needed or 0) - results, batch.rows_so_far
+    if missing <= 0:
+        return math.inf
+    likely_rows = min(rows_for_missing_results(missing, results, rows_read), candidates.count() - rows_read)
+    if allowance := execution.lookups.allowance:
+        if results >= missing:
+            allowance.extend()
+        allowance.check(likely_rows)
+    return next_page_size(likely_rows, rows_read)
+
+
 def read_best_first(
     plan: PhysicalPlan, lookups: list[ShardLookup], execution: Execution, take: RowConsumer
 ) -> Op[None]:
@@ -195,5 +214,6 @@ def read_best_first(
             return
         if batch.ties_left and _rows_before_ties(test, search, root, held, batch) >= needed:
             return
-        batch, take_batch = (yield from candidates.after(execution.snapshot, batch, least_bound)), take
+        enough_rows = _size_next_batch(execution, candidates, batch, len(held))
+        batch, take_batch = (yield from candidates.after(execution.snapshot, batch, least_bound, enough_rows)), take
         lookups = execution.tasks(root, batch.parts)

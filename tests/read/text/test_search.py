@@ -496,3 +496,15 @@ def test_an_edit_of_a_long_text_meets_an_overfull_chunk_after_its_first_terms(ea
     assert check(Issue) == []
     Issue.find().delete()
     assert [key for key in each_backend.keys() if ":body__title_" in key] == []  # noqa: SIM118
+
+
+@pytest.mark.parametrize("is_spread", [True, False])
+def test_a_filtered_search_goes_by_the_rate_of_its_results(each_backend, is_spread):
+    """It reads just enough of its best rows, or gives way early to the filter's index if those have no results."""
+    fields = {"body": (str, Field(full_text_search=True)), "is_open": (bool, Field(index=True))}
+    Row = model(each_backend, each_backend.base(), **fields)
+    open_ids = range(0, 1400, 10) if is_spread else range(1260, 1400)
+    Row.add([Row(id=number, body="leak", is_open=number in open_ids) for number in range(1400)])
+    page = Row.find(Row.is_open == True).search("leak").limit(10)
+    assert ids(page) == list(open_ids[:10])
+    assert rows_read(page.all) <= (145 if is_spread else 185)
