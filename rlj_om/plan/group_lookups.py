@@ -10,7 +10,7 @@ gives one value, and a `ValueSet` one that lists the values of a column.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from rlj_om.expr import aggregates
 from rlj_om.expr.logic import conjuncts, rejects_null
@@ -19,16 +19,19 @@ from rlj_om.expr.nodes import (
     Compare,
     Exists,
     InQuery,
+    IsNull,
     JoinClause,
     Not,
     Predicate,
     Scalar,
     SortKey,
     Spec,
+    Term,
     ValueSet,
     columns_in,
     replace_items,
     sources_in,
+    walk,
 )
 from rlj_om.plan.resolve import renamed
 from rlj_om.plan.restrictions import restrictions
@@ -89,7 +92,10 @@ def _is_never_null(column: Column, spec: Spec) -> bool:
 
 
 def with_extremes(spec: Spec) -> Spec:
-    """Rewrite `not exists` a later row of the same group as `at == (select max(at) ...)`, and likewise for `min`."""
+    """Rewrite `not exists` a later row of the same group as `at == (select max(at) ...)`, and likewise for `min`.
+
+    A left join to the later rows, of which only the padded results are kept, says the same.
+    """
 
     def changed(condition: Predicate) -> Predicate | None:
         match condition:
@@ -97,7 +103,42 @@ def with_extremes(spec: Spec) -> Spec:
                 return _as_equal_to_extreme(others, spec)
         return None
 
+    for join in spec.joins:
+        spec = _without_join_to_later_rows(spec, join) or spec
     return _with_conditions(spec, changed)
+
+
+def _without_join_to_later_rows(spec: Spec, join: JoinClause) -> Spec | None:
+    """Return the query with an equality in place of a left join that only shows a row to have no later one."""
+    if not (join.outer and spec.select):
+        return None
+    where = conjuncts(spec.where)
+    # A required field is NULL just where the join has found no row.
+    tests_of_padding = [
+        test
+        for test in where
+        if isinstance(test, IsNull) and _is_field_of(test.term, join.source) and not test.term.nullable
+    ]
+    rest = spec._replace(
+        joins=tuple(other for other in spec.joins if other is not join),
+        where=tuple(test for test in where if test not in tests_of_padding),
+        order=tuple(key for key in spec.order if not _is_field_of(key.term, join.source)),
+    )
+    if not tests_of_padding or join.source in _sources_named(rest):
+        return None
+    equality = _as_equal_to_extreme(Spec(join.source, where=join.on), rest)
+    return rest._replace(where=(*rest.where, equality)) if equality else None
+
+
+def _is_field_of(term: Term, source: Source) -> TypeGuard[Column]:
+    return isinstance(term, Column) and term.source is source and len(term.path.steps) == 1
+
+
+def _sources_named(spec: Spec) -> set[Source]:
+    """Return the tables that any clause of a query names, in its subqueries too."""
+    return {
+        item.source if isinstance(item, Column) else item for item in walk(spec) if isinstance(item, Column | Source)
+    }
 
 
 def _as_equal_to_extreme(others: Spec, spec: Spec) -> Predicate | None:

@@ -60,7 +60,19 @@ TOTALS = [
 ]
 LATEST = "(select max(at) from reading where meter = r.meter)"
 GROUPS = "select meter, max(at) as last from reading group by meter"
+LATER = "reading r left join reading s on s.meter = r.meter and s.at > r.at"
 PICKS = [
+    (f"select r.id from {LATER} where s.id is null and r.meter > 2", 5 * METERS),
+    (f"select r.* from {LATER} where s.at is null and r.meter > 2 order by r.at, r.id limit 3", 5 * METERS),
+    (f"select count(r.low) from {LATER} where s.id is null and r.meter > 2", 5 * METERS),
+    (f"select r.id from {LATER} where s.id is null", None),
+    (f"select r.id, s.id from {LATER} where s.id is null and r.meter = 3", None),
+    (f"select r.id from {LATER} where s.low is null and r.meter = 3", None),
+    (f"select r.id from {LATER} and s.kind = 'a' where s.id is null and r.meter = 3", None),
+    (
+        f"select r.id from {LATER} where s.id is null and r.meter = 3 and exists (select 1 from tag where id = s.at)",
+        None,
+    ),
     (f"select id from reading r where at = {LATEST}", 5 * METERS),
     (f"select cost + 1 from reading r where meter in (1, 2, 99) and {LATEST} = at", 10),
     (f"select count(*) from reading r where at = {LATEST} and kind != 'a'", 5 * METERS),
