@@ -80,6 +80,7 @@ class Estimate:
         self._sieves = {sieve.step: sieve for sieve in plan.root.sieves if sifts}
         self._share_sifted_through = 1.0
         self._rows_sifted = 0.0
+        self._rows_decoded = 0.0  # by a sieve, to test their fields. Each takes as long as to bring one to Python
         self._sizes, self._rows_needed = sizes, rows_needed
         root = plan.root
         self.rows_read: dict[Step, float] = {root: sizes.roots[root]}
@@ -100,14 +101,17 @@ class Estimate:
         self._rows_sifted = self.rows_read[root]
         self.rows_read[root] *= self._share_sifted_through
         for link in (link for sieve in self._sieves.values() for link in sieve.links):
-            self._rows_sifted += self.rows_read.get(link.join, 0)
+            if link.tests and not link.is_tested_in_index:
+                self._rows_decoded += self.rows_read.get(link.join, 0)
+            else:
+                self._rows_sifted += self.rows_read.get(link.join, 0)
             self.rows_read[link.join] = 0
 
     @property
     def cost(self) -> float:
         """The rows that the whole plan reads, and as many more as its work on keys inside Redis costs."""
         in_redis = SIFTED_KEY_COST * self._rows_sifted + CHOSEN_KEY_COST * self._keys_looked_at
-        return sum(self.rows_read.values()) + in_redis
+        return sum(self.rows_read.values()) + self._rows_decoded + in_redis
 
     def _cut_short(self, needed: int | None, results: float) -> None:
         """Reduce the reading that can stop early to the share that gives the needed results."""

@@ -6,6 +6,7 @@ against a parameter, or for NULL. lua/read/sieve.lua has the script's half.
 """
 
 from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
 from rlj_om.backends.lookups import FieldTest, FieldTests, Part
@@ -19,9 +20,14 @@ from rlj_om.plan.steps import JoinStep, ReadStep, SemiJoinStep, Sieve, SieveLink
 from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import kinds
 
-_EQUALITY_TESTS = ("==", "!=", "in", "null", "not null")
-# Lua orders text by the server's locale, and holds other numbers inexactly.
-_OPERATORS = {kinds.INT: (*_EQUALITY_TESTS, *RANGES), kinds.TEXT: _EQUALITY_TESTS, kinds.BOOL: _EQUALITY_TESTS}
+_NULL_TESTS = ("null", "not null")
+_EQUALITY_TESTS = ("==", "!=", "in", *_NULL_TESTS)
+# Lua orders text by the server's locale, and holds other numbers inexactly. A float's stored null may be a NaN.
+_OPERATORS = {
+    **dict.fromkeys((kinds.INT, kinds.DATE), (*_EQUALITY_TESTS, *RANGES)),
+    **dict.fromkeys((kinds.TEXT, kinds.BOOL), _EQUALITY_TESTS),
+    **dict.fromkeys((kinds.DECIMAL, kinds.DATETIME, kinds.TIMEDELTA), _NULL_TESTS),
+}
 _TYPES = {kinds.INT: int, kinds.TEXT: str, kinds.BOOL: bool}
 _MOST_VALUES = 50  # in a list, each of which is tried on each row
 
@@ -99,13 +105,24 @@ def _link(step: JoinStep, by: Column, is_last: bool) -> SieveLink | None:
     if sum(are_testable) < len(step.conditions):
         return None
     needs_any_row = is_last and not tests and not store.has_fast_batch_lookup(path)
-    return SieveLink(step, {**part, "text": by.kind is kinds.TEXT}, by.names[0], tests, needs_any_row)
+    is_tested_in_index = is_last and _has_seek_for(step, tests)
+    part = {**part, "text": by.kind is kinds.TEXT}
+    return SieveLink(step, part, by.names[0], tests, needs_any_row, is_tested_in_index)
+
+
+def _has_seek_for(step: JoinStep, tests: Sequence[Restriction]) -> bool:
+    """Tell whether a join seeks in an index that starts with its key, in ascending order, and serves all the tests."""
+    # A field of a hash may expire, which no sorted set would show.
+    if not (tests and step.seek and step.seek.is_exact) or step.source.table.hashes:
+        return False
+    first, [key_path] = step.seek.match.index.fields[0], step.paths
+    return first.path == key_path and not first.descending and all(test.column.path != key_path for test in tests)
 
 
 def is_exact_in_lua(value: Any, column: Column) -> bool:
     """Tell whether a constant reaches the script unchanged, and has the type of the column's values."""
     is_exact = value.isprintable() if isinstance(value, str) else isinstance(value, int) and abs(value) < 2**53
-    return is_exact and value.__class__ is _TYPES[column.kind]
+    return is_exact and value.__class__ is _TYPES.get(column.kind)
 
 
 def tests_for_script(link: SieveLink, params: Params) -> list[dict[str, Any]] | None:
@@ -113,12 +130,33 @@ def tests_for_script(link: SieveLink, params: Params) -> list[dict[str, Any]] | 
     tests = []
     for test in link.tests:
         values = [] if test.number < 0 else list(params[test.number]) if test.op == "in" else [params[test.number]]
-        if len(values) > _MOST_VALUES or not all(is_exact_in_lua(value, test.column) for value in values):
+        if len(values) > _MOST_VALUES:
             return None
-        tests.append(
-            {"field": test.column.names[0], "operator": "==" if test.op == "in" else test.op, "values": values}
-        )
+        sent: dict[str, Any] = {"field": test.column.names[0], "operator": "==" if test.op == "in" else test.op}
+        if test.column.kind is kinds.DATE and all(value.__class__ is date for value in values):
+            sent["values"] = [int(kinds.midnight_seconds(day)) for day in values]
+            sent["date_digits"] = [int(day.isoformat().replace("-", "")) for day in values]
+        elif all(is_exact_in_lua(value, test.column) for value in values):
+            sent["values"] = values
+        else:
+            return None
+        tests.append(sent)
     return tests
+
+
+def _span_of_passing_rows(link: SieveLink, params: Params) -> Part | None:
+    """Return the sorted set in which each key's rows that pass a link's tests are one span, if there is one.
+
+    That is its name, and the `ends` that follow a key's token in the span's two bounds.
+    """
+    seek = link.join.seek
+    if not (seek and link.is_tested_in_index and seek.has_exact_spans(params)):
+        return None
+    index = seek.match.index
+    any_key = "k" if link.part["text"] else 1
+    bounds = seek.spans(params, (any_key,))
+    ends = [bound.removeprefix(index.fields[0].token(any_key)) for bound in bounds]
+    return {"index": index.name, "ends": ends} if len(ends) == 2 else None
 
 
 def part_for_script(link: SieveLink, params: Params) -> Part:
@@ -131,4 +169,6 @@ def part_for_script(link: SieveLink, params: Params) -> Part:
     ]
     tests = [FieldTest(test.column.path, test.op, params[test.number]) for test in served]
     narrowing = store.combined_lookup(FieldTests(needs_all=True, tests=tests)) if tests else None
-    return {**link.part, "filter": narrowing[0]} if narrowing else link.part
+    part = {**link.part, "filter": narrowing[0]} if narrowing else link.part
+    passing = _span_of_passing_rows(link, params)
+    return {**part, "passing_in_set": passing} if passing else part

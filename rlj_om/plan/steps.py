@@ -144,6 +144,7 @@ class SieveLink(NamedTuple):
     by: str  # the field of the table before, whose values those keys are
     tests: Sequence[Restriction]  # all the conditions on its rows
     needs_any_row: bool  # one row for each key settles the exists()
+    is_tested_in_index: bool  # its join's seek has just the rows that pass, so the script need decode none
 
 
 class Sieve(NamedTuple):

@@ -4,6 +4,8 @@ import operator
 import sqlite3
 import time
 from contextlib import closing
+from datetime import date
+from decimal import Decimal
 from random import Random
 
 import pytest
@@ -19,14 +21,20 @@ KEYS = {
     str: [*(f"k{number}" for number in range(36)), "K1", "k1 ", 'q"', "b\\", "\1", "é", "a,b", "7", "rlj:rows"],
 }
 VALUES = {"size": [0, 1, 2, -3, 2**53 + 1], "word": ["a", "A", "é/", 'q"', "\1"], "flag": [True, False]}
+VALUES["day"] = [date(1, 1, 1), date(1969, 12, 31), date(1970, 1, 1), date(2020, 2, 1), date(9999, 12, 31)]
+VALUES["price"] = [Decimal(0), Decimal("1.50")]
 OPERATORS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, ">=": operator.ge}
-LINKS = ("by_index", "by_order", "by_compound", "by_foreign_key")  # each holds a post's key
+LINKS = ("by_index", "by_order", "by_compound", "by_day", "by_foreign_key")  # each holds a post's key
 MARKS, TAGS = 70, 6
 SCHEMA = f"""
     create table post (id primary key, rank);
-    create table mark (id primary key, {", ".join(LINKS)}, tagid, size, word, flag);
-    create table tag (id primary key, size, word, flag);
+    create table mark (id primary key, {", ".join(LINKS)}, tagid, size, word, flag, day, price);
+    create table tag (id primary key, size, word, flag, day, price);
 """
+
+
+def for_sqlite(value):
+    return str(value) if isinstance(value, date | Decimal) else value
 
 
 class Blog:
@@ -51,20 +59,25 @@ class Blog:
             size: int | None = None
             word: str | None = None
             flag: bool | None = None
+            day: date | None = None
+            price: Decimal | None = None
 
         class Mark(Base, index=True):
             id: int = Field(primary_key=True)
             by_index: key_type | None = Field(default=None, index=True)
             by_order: key_type | None = Field(default=None, sortable=True)
             by_compound: key_type | None = None
+            by_day: key_type | None = Field(default=None, index=True)
             by_foreign_key: key_type | None = Field(default=None, foreign_key="Post.id" if db.partitions == 1 else None)
             tagid: int | None = None
             size: int | None = Field(default=None, index=True)
             word: str | None = Field(default=None, index=True)
             flag: bool | None = None
+            day: date | None = None
+            price: Decimal | None = None
 
             class Meta:
-                indexes = [("by_compound", "size")]
+                indexes = [("by_compound", "size"), ("by_day", "-day", "flag")]
 
         self.Post, self.Mark, self.Tag = Post, Mark, Tag
         self.oracle, self.chance, self.keys = oracle, Random(3), KEYS[key_type]
@@ -84,7 +97,8 @@ class Blog:
         for row in rows:
             (writer or model)(**row).save()
         places = ", ".join(f":{name}" for name in rows[0])
-        self.oracle.executemany(f"replace into {model.__name__.lower()} values ({places})", rows)
+        plain_rows = [{name: for_sqlite(value) for name, value in row.items()} for row in rows]
+        self.oracle.executemany(f"replace into {model.__name__.lower()} values ({places})", plain_rows)
 
     def write_a_mark(self, writer=None):
         key = self.chance.randrange(MARKS + 10)
@@ -98,7 +112,8 @@ class Blog:
         """Yield a few conditions on a mark or a tag, each with its SQL and that SQL's parameters."""
         for name in self.chance.sample(list(VALUES), self.chance.choice([0, 0, 1, 1, 2])):
             column, sql = col(getattr(model, name)), f"{model.__name__}.{name}"
-            form = self.chance.choice(["=", "=", "!=", "in", "null", "not null", *["<", ">="] * (name == "size")])
+            is_ordered = name in ("size", "day")
+            form = self.chance.choice(["=", "=", "!=", "in", "null", "not null", *["<", ">="] * is_ordered])
             values = self.chance.sample(VALUES[name], 2)
             if form == "in":
                 yield column.in_(values), f"{sql} in (?, ?)", values
@@ -127,7 +142,7 @@ class Blog:
             query = Post.find(*(test for test, _, _ in tests)).select(Post.id).sort_by("-rank", "id").limit(limit)
             sql = f"select id from post where {' and '.join(text for _, text, _ in tests)}"
             sql, values = f"{sql} order by rank desc, id limit {limit}", [v for _, _, some in tests for v in some]
-            expected = self.oracle.execute(sql, values).fetchall()
+            expected = self.oracle.execute(sql, list(map(for_sqlite, values))).fetchall()
             assert ask(query) == expected, (sql, values)
 
 
@@ -219,3 +234,38 @@ def test_the_rows_that_fail_stay_in_redis(each_backend, oracle):
         with rlj_om.trace() as calls:
             assert [post.id for post in page.all()] == keys
         assert calls[0].rows_read < 20
+
+
+@pytest.mark.parametrize("key_type", [int, str])
+def test_dates_and_nulls_are_tested_in_redis(each_backend, oracle, key_type):
+    blog = Blog(each_backend, key_type, oracle)
+    Post, Mark = blog.Post, blog.Mark
+    tests = [(Mark.price == None, "price is null"), (Mark.day == None, "day is null")]
+    tests += [(Mark.day != None, "day is not null")]
+    for day in VALUES["day"]:
+        tests += [(compare(Mark.day, day), f"day {sign} '{day}'") for sign, compare in OPERATORS.items()]
+        tests += [((Mark.day == day) & (Mark.flag == True), f"day = '{day}' and flag")]
+    for link in ("by_day", "by_foreign_key"):  # the first has an index for the tests
+        for test, sql in tests:
+            query = Post.find(exists(Mark.find(getattr(Mark, link) == Post.id, test))).select("id").sort_by("id")
+            sql = f"select id from post where exists(select 1 from mark where {link} = post.id and {sql}) order by id"
+            with rlj_om.trace() as calls:
+                assert query.all() == (expected := oracle.execute(sql).fetchall()), sql
+            if key_type is int and link == "by_day":  # a few keys are too long for the script
+                assert calls[0].rows_read <= len(expected) + 15, sql
+
+
+def test_an_index_spares_the_sieve_a_parents_many_children(each_backend, oracle):
+    blog = Blog(each_backend, int, oracle)
+    Post, Mark = blog.Post, blog.Mark
+    Post.add(Post(id=key, rank=key) for key in range(2000, 2100))
+    months = [(key, month) for key in range(2000, 2100) for month in range(1, 12 if key == 2050 else 13)]
+    Mark.add(Mark(id=20 * key + month, by_day=key, day=date(2026, month, 1)) for key, month in months)
+    unbilled = Post.find(Post.rank >= 2000, ~exists(Mark.find(Mark.by_day == Post.id, Mark.day == date(2026, 12, 1))))
+    with rlj_om.trace() as calls:
+        assert [post.id for post in unbilled.all()] == [2050]
+    assert calls[0].rows_read < 5
+    with rlj_om.transaction():
+        Mark.delete(20 * 2007 + 12)
+        Mark(id=999, by_day=2050, day=date(2026, 12, 1)).save()
+        assert [post.id for post in unbilled.all()] == [2007]

@@ -6,9 +6,13 @@
 -- operator, values}. With `any`, one row for each key settles it. A link that `doubts_expiring_fields` gives no verdict
 -- on a row with a field that will expire, whose document has FIELD_EXPIRES_MARK.
 --
+-- A date is stored as its midnight in Unix seconds, or as text such as 2020-02-01. A test of one has `values` for the
+-- first form, and `date_digits` such as 20200201 for the second.
+--
 -- The keys in a link's `part` are texts if it has `text`, and otherwise whole numbers. Its rows may be in a hash for
 -- each key (a "bucket", whose name is `bucket` and the key), in the sorted set `index`, or found by RediSearch. In the
--- last case `in_set` may name a sorted set that has the rows which this library wrote.
+-- last case `in_set` may name a sorted set that has the rows which this library wrote. `passing_in_set` names a
+-- sorted set in which each key's rows that pass the tests lie side by side, so that none of them need be decoded.
 --
 -- A verdict is true, false, or nil where the script cannot be sure. Such a row goes to the client, which decides.
 --
@@ -32,6 +36,7 @@
 local ROWS_PER_KEY, SPARE_ROWS = 8, 64 -- a link that has more rows than this is left to the client
 local WORK_PER_KEY = 40 -- enough for those rows, or for a RediSearch query
 local LARGEST_EXACT = 2 ^ 53
+local SECONDS_IN_A_DAY = 86400
 
 local OPERATORS = {
   ['=='] = function(value, wanted)
@@ -59,6 +64,16 @@ local function is_exactly(value, lua_type)
   return type(value) == lua_type and (lua_type ~= 'number' or value % 1 == 0 and math.abs(value) < LARGEST_EXACT)
 end
 
+-- Returns a stored date as a number, with the test's constants in the same form. Any other spelling gives nil.
+local function comparable_date(value, test)
+  if type(value) == 'string' then
+    local year, month, day = value:match('^(%d%d%d%d)%-(%d%d)%-(%d%d)$')
+    return year and tonumber(year .. month .. day), test.date_digits
+  end
+  local is_midnight = type(value) == 'number' and value % SECONDS_IN_A_DAY == 0
+  return is_midnight and value or nil, test.values
+end
+
 -- Returns the verdict of one test on a field's value. It passes if any of the test's values fits.
 local function verdict_of_test(value, test)
   if value == nil then -- the model may have a default for it
@@ -68,7 +83,11 @@ local function verdict_of_test(value, test)
   elseif value == cjson.null then
     return false
   end
-  for _, wanted in ipairs(test.values) do
+  local constants = test.values
+  if test.date_digits then
+    value, constants = comparable_date(value, test)
+  end
+  for _, wanted in ipairs(constants) do
     if not is_exactly(value, type(wanted)) then
       return nil
     elseif OPERATORS[test.operator](value, wanted) then
@@ -146,10 +165,13 @@ local function keys_in_sorted_set(shard, set, keys, is_text)
   return found
 end
 
--- Returns the keys that a link has any row for, as a set, or nil if only its rows can tell.
+-- Returns the keys that a link has any passing row for, as a set, or nil if only its rows can tell.
 local function keys_in_index(link, keys)
   local shard, part = shards[link.shard], link.part
-  if part.bucket and not may_have_evicted then
+  if link.tests[1] then
+    local set = part.passing_in_set
+    return set and not may_have_evicted and keys_in_sorted_set(shard, set, keys, part.text) or nil
+  elseif part.bucket and not may_have_evicted then
     return keys_with_buckets(shard, part, keys)
   end
   local set = part.index and part or part.in_set
@@ -160,8 +182,7 @@ end
 -- that surely do, the set of those that may, and whether all the others surely do not.
 local function keys_with_matches(links, number, keys)
   local link, following = links[number], links[number + 1]
-  local any_row_will_do = not (following or link.tests[1])
-  local matched, doubtful = any_row_will_do and keys_in_index(link, keys), {}
+  local matched, doubtful = not following and keys_in_index(link, keys), {}
   if matched then
     return matched, doubtful, true
   end
