@@ -119,7 +119,8 @@ def _indexes_for_column(store: type[Store], table: Table, column: Column, constr
 
 def _asks_for_order(table: Table, column: Column) -> bool:
     """Tell whether a column's options ask for an index that has its order."""
-    # A key is looked up by value, and long text by its words. Only `sortable` asks for their order.
+    # `index=True` asks for it too, except on a foreign key, which is looked up by value, and on full text, which is
+    # looked up by its words.
     is_only_looked_up = table.is_foreign_key(column) or column.options.full_text_search
     return bool(column.options.sortable or (column.options.index and not is_only_looked_up))
 

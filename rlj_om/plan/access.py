@@ -212,8 +212,10 @@ def _compound_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[A
     if not (has_compound_index or store.key_path.composite):
         return
     for source in sources_in(conditions):
+        # A match is an index fitted to the conditions. `with_exclusion` has it serve a NOT IN too.
         for match in map(IndexMatch.with_exclusion, index_matches(store, source, conditions)):
             if match.serves and len(match.index.fields) > 1:
+                # With `unique`, equalities hold all the fields of a unique constraint, so a span has at most one row.
                 rank = FEW if match.unique else EQUAL if match.equality_count else RANGE
                 yield _path_from_match(match, rank, "the leading fields of " if match.is_by_key_fields else "")
 

@@ -105,7 +105,8 @@ def _through_own_index(store: Store, conditions: Sequence[Predicate]) -> Combine
 def item_matches(store: Store, conditions: Sequence[Predicate]) -> Iterator[IndexMatch]:
     """Yield a match for each test that asks an indexed list for an item. A row may have several entries in its spans.
 
-    The size of such an index cannot show that another library has left it wrong, so none may be able to write the rows.
+    There are none if other libraries may write the rows (`shares_rows`). With any number of entries for each row, the
+    size of a list's index cannot show that such a write has left it wrong.
     """
     for test in [] if store.shares_rows else restrictions(conditions, "==", "in"):
         if test.column.many and (match := single_column_match(store, test.column, [test.condition])):

@@ -42,9 +42,11 @@ def position_in(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> di
 
 
 def written_start(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> list[tuple[Param, Param]]:
-    """Find where SQL's `(a, b) > (x, y)` starts in an order. It comes as `a > x or (a = x and b > y)`.
+    """Return the position from which a condition such as SQL's `(a, b) > (x, y)` lets an index be read in this order.
 
-    Return each key's value as the two parameters that give it. They mark a start only in a run in which they are equal.
+    That condition comes as `a > x or (a = x and b > y)`, in which each `x` is a parameter of its own. So the result has
+    a pair of parameters for each leading sort key: that of the `>`, and that of the `=`. A pair marks a start only if
+    the query is run with the same value for both. A plain bound, such as `b > y`, gives its one parameter twice.
     """
     if not order:
         return []
@@ -52,6 +54,7 @@ def written_start(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> 
     beyond = "<" if descending else ">"
     for condition in conditions:
         match condition:
+            # The AND of one part is the wrapper that `hide_from_planner` puts round the OR.
             case And((Or((Compare(op, left, Param() as bound), And((Compare("==", tied, Param() as tie), *rest)))),)):
                 if op == beyond and left == tied == term:
                     return [(bound, tie), *written_start(rest, order[1:])]

@@ -97,27 +97,34 @@ def _ordered_path(
 ) -> AccessPath:
     """Return a path that reads a match's spans in one order, from their start or from a keyset page's position.
 
-    `written_start` is such a position that the query's own conditions spell out.
+    `position` has the parameter for each sort key's value there, or None for NULL. `written_start` is a position that
+    the query's own conditions spell out, as in `a > x or (a = x and b > y)`. It has a pair of parameters for each
+    key: that of the `>`, and that of the `=`.
     """
     index, sorted_by = match.index, match.columns[match.equality_count : order.agreeing_fields]
     columns = [*sorted_by, *match.tie_breakers(order)]
 
     def lookups(params: Params) -> list[OrderedLookup]:
-        if not match.has_exact_spans(params):
+        """Return the lookups for one run's constants, with the spans cut to begin at the position if there is one."""
+        if not match.has_exact_spans(params):  # the lists of values are too long, so wider spans are read to their end
             return [OrderedLookup(match.rows(params), None)]
         spans, start = match.spans(params), []
         if position:
             start = [None if (last := position[column]) is None else params[last.number] for column in columns]
             spans = index.starting_at(spans, match.equality_count, start[: len(sorted_by)], order.reverse)
-        elif len(values := _sure_values(written_start, sorted_by, params)) > 1:  # the spans allow for the first
+        elif len(values := _start_values(written_start, sorted_by, params)) > 1:  # one alone bounds the spans already
             spans = index.starting_at(spans, match.equality_count, values, order.reverse)
         return ordered_lookups(index, spans, match.equality_count, order, start)
 
     return AccessPath(description, ORDERED, match.rows, match.serves, columns, lookups)
 
 
-def _sure_values(start: Sequence[tuple[Param, Param]], columns: Sequence[Column], params: Params) -> list[Any]:
-    """Return a start's first values, as far as both parameters of each agree on one that its column can hold."""
+def _start_values(start: Sequence[tuple[Param, Param]], columns: Sequence[Column], params: Params) -> list[Any]:
+    """Return the leading columns' values at which reading may start, for `a > x or (a = x and b > y)`.
+
+    `start` has each column's two parameters: that of the `>`, and that of the `=`. The values end where those differ,
+    or are NULL, or are one that the column cannot hold, such as 1.5 for an integer. No entry marks such a place.
+    """
     values = []
     for (bound, tie), column in zip(start, columns, strict=False):
         value = params[bound.number]
@@ -241,7 +248,9 @@ def first_parents_wanted(graph: JoinGraph) -> WantedMatches | None:
             is_grouped_by_key = _settles_key(parent, terms) and not _settles_key(parent, ())  # one row needs no picking
             if graph.nearest or not is_grouped_by_key or not all(table.outer for table in graph.tables[1:]):
                 return None
-            prefixes = (keys[: count + 1] for count in range(len(keys)))  # every key of the groups is a sort key too
+            # The fewest sort keys that tell the parents apart decide the order. There always are such, since every key
+            # of the groups is a sort key too. They must be known before the join, as must the groups and the filters.
+            prefixes = (keys[: count + 1] for count in range(len(keys)))
             deciding = next(prefix for prefix in prefixes if _settles_key(parent, [key.term for key in prefix]))
             if sources_in((terms, deciding, graph.conditions)) == {parent.source} and not aggregates_in(deciding):
                 return WantedMatches(deciding, None, in_all=True)

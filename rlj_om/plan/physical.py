@@ -9,6 +9,11 @@ The base class lays out the steps that read tables. It keeps `steps`; `positions
 subquery or aggregate; the rows' `width`; `fetches`, the step that reads each table; and `filtered`, whether rows may
 have been dropped since they were fetched. `branch()` gives a builder for nested steps, whose rows have the outer row's
 number added. `WantedMatches(keys, most)` says that only the first `most` rows in that order are used.
+
+`root_rank` is the rank of the path by which the first table is read, and `summarized` is the step that reads a summary.
+A prefetch has the script that reads a table make a later join's lookup too, which saves a round trip. A seek finds each
+left row's matches in a sorted index, and has `first` set if it can stop after the first few. `join_comparisons` gives
+links, each of which compares a table's `own` term with an `other` one. The pool is the conditions yet to be placed.
 """
 
 from collections.abc import Callable, Sequence
@@ -102,14 +107,14 @@ class PlanBuilder(TableStepBuilder):
         store = self.stores[table.source.table]
         keys = [link.own for link in join_comparisons(table.source, on) if link.op == "=="]
         matches = index_matches(store, table.source, table.scan.conditions)
-        after_keys = {
+        indexed_with_keys = {
             column for match in matches if not set(keys).isdisjoint(match.columns) for column in match.columns
         }
         equalities: list[Predicate] = [
             link.condition
             for link in join_comparisons(table.source, pool)
             if has_subquery(link.other) and self._can_evaluate(link.other)
-            if link.own in after_keys or lookup_rank(store, link.own) < access.ALL
+            if link.own in indexed_with_keys or lookup_rank(store, link.own) < access.ALL
         ]
         self.add_subqueries(equalities)
         return _remove_matching(pool, equalities.__contains__)
@@ -203,6 +208,7 @@ class PlanBuilder(TableStepBuilder):
     def keep_first_rows(self, keys: Sequence[nodes.SortKey], ordered_by: Sequence[nodes.Term]) -> None:
         """Add a step that keeps only as many of the first rows as the offset and the limit come to.
 
+        This picks a page's rows before other tables are joined to them. The final sort skips the offset.
         `ordered_by` are the terms in whose order the rows are read.
         """
         self._sort(keys, ordered_by, f"Keep the first rows by {wording.sorting(keys)}", paged=True, skips_offset=False)
@@ -358,12 +364,15 @@ class PlanBuilder(TableStepBuilder):
     def _sort(
         self, keys: Sequence[nodes.SortKey], ordered_by: Sequence[nodes.Term], description: str, **options: Any
     ) -> None:
-        """Add a SortStep with these options, after the steps for the subqueries in its keys."""
+        """Add a step that sorts by the keys, after the steps for any subqueries in them. `options` go to the SortStep.
+
+        `ordered_by` are the terms in whose order the rows are read, by which the step can tell when a page is whole.
+        """
         self.add_subqueries(keys)
         order = output.compile_sort(self.code(), keys)
         leading = output.compile_row_key(self.code(), ordered_by) if ordered_by else None
         self.steps.append(steps.SortStep(order=order, leading_sort_key=leading, description=description, **options))
-        self.filtered = True
+        self.filtered = True  # a sort with a limit drops rows
 
     def _weights(self, code: CodeBuilder, aggregate: nodes.Aggregate | None) -> Weights:
         """Return how the aggregate takes in a row: just once, unless a summary is read, whose rows stand for many."""

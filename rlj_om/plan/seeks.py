@@ -131,9 +131,10 @@ def _useful_order(match: IndexMatch, links: Iterable[JoinComparison], first: Wan
 
 
 def choosing_keys(seek: Seek, wishes: Sequence[WantedMatches]) -> Seek | None:
-    """Return the seek as one that takes a given number of each left row's matches by primary key, if that is wished.
+    """Return the seek as one that takes each left row's first few matches by primary key. None if no wish is for that.
 
-    The index lacks that order, but a script can choose among its keys before it fetches any row.
+    `wishes` are the limits that the query would let the join apply. The index lacks the order of the primary keys, but
+    a script can choose among them before it fetches any row. An order's `keys_descend` is None unless it can.
     """
     for wish in wishes:
         order = seek.match.order_across_spans(wish.keys)

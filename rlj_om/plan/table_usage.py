@@ -32,7 +32,11 @@ class TableUsage(NamedTuple):
     page_order: Sequence[SortKey] = ()  # where each value of `columns` gives one result, and only a page is wanted
 
     def with_every_value_for_extremes(self) -> TableUsage | None:
-        """Return the usage where MIN and MAX go through all their columns' values. None if those tell rows apart."""
+        """Return this usage with the columns of MIN and MAX among those that the rows are grouped by.
+
+        That serves where no index gives a group's least or greatest value, as the aggregate then sees each distinct
+        one. Return None if such a column is the primary key, since every row would be a group of its own.
+        """
         compared = set(self.extremes.values())
         if not compared:
             return self
@@ -43,7 +47,10 @@ class TableUsage(NamedTuple):
 
 
 def usages(graph: JoinGraph, only_exists: bool = False, served: Sequence[Predicate] = ()) -> dict[Source, TableUsage]:
-    """Return what the query needs of each table whose rows it does not tell apart, so that groups will do.
+    """Return what the query needs of each table for which counts and sums by group could stand in for the rows.
+
+    A table is left out if the query needs its whole models or its primary keys. All are left out unless the query
+    groups, counts, drops repeats or is an exists().
 
     With `only_exists`, the graph is that of an exists(), which asks only whether there is a row. The conditions in
     `served` need not be tested, since an index is to answer for them.
@@ -67,10 +74,12 @@ def usages(graph: JoinGraph, only_exists: bool = False, served: Sequence[Predica
     for source in (table.source for table in graph.tables):
         own = {item for item in read if source_in(item) is source}
         columns = {item for item in own if isinstance(item, Column)}
+        # A column whose values are needed anyway is grouped by, and so needs no sum, count or extreme of its own.
         only_added = [(item, c) for item, c in inputs.added if c.source is source and c not in columns]
         summed = {c for item, c in only_added if item.function is not aggregates.COUNT or c.nullable}
         counted = {column for _, column in only_added} - summed
         extremes = {item: c for item, c in inputs.extremes.items() if c.source is source and c not in columns}
+        # A summary row gives a counted field a stand-in value, which it cannot do for one in an embedded model.
         counts_top_level_fields = all(len(column.path.steps) == 1 or column is source.key for column in counted)
         tells_rows_apart = own != columns or source.key in columns  # it reads whole models, or their keys
         if counts_top_level_fields and not tells_rows_apart:
@@ -83,6 +92,7 @@ class _AggregateInputs:
     """Sorts out the terms that some aggregates read, by what is needed of each."""
 
     def __init__(self, wanted: Sequence[Aggregate]) -> None:
+        """File each aggregate's term under one of the three needs."""
         self.added: list[tuple[Aggregate, Column]] = []  # the columns that are counted, summed or averaged
         self.extremes: dict[Aggregate, Column] = {}  # those of which the least or the greatest value is taken
         self.evaluated: list[Term | Predicate] = []  # whatever needs each row's own values
@@ -95,7 +105,11 @@ class _AggregateInputs:
                 self.evaluated.append(item)
 
     def _note_added(self, item: Aggregate, term: Term) -> None:
-        """Note a term that is added up. A CASE picks the same branch for all the rows that agree in what it tests."""
+        """Note what is needed of a term that the aggregate counts, sums or averages.
+
+        Of a column, its total will do. A CASE picks one branch for all the rows that agree in what it tests, so only
+        its tests need values, and each result is noted in turn. Any other term needs each row's values.
+        """
         if isinstance(term, Column):
             self.added.append((item, term))
         elif isinstance(term, Case) and (item.function is aggregates.COUNT or term.kind in kinds.NUMBERS):
@@ -107,7 +121,10 @@ class _AggregateInputs:
 
 
 def _page_order(graph: JoinGraph) -> Sequence[SortKey]:
-    """Return the order of a query that gives a page of one table's groups, and drops none of them."""
+    """Return the sort keys of a query that gives a page of one table's groups, or none for any other query.
+
+    The sort must come straight after the grouping. A HAVING or a join could drop groups, so that more were needed.
+    """
     match graph.above[1:]:
         case [logical.LogicalSort(keys=keys, paged=True), *_] if len(graph.tables) == 1 and not graph.conditions:
             return keys

@@ -218,13 +218,17 @@ class HashStore(SearchStore):
             commands.add("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies).append(field)
 
     def removes_members(self, old: bytes, new: bytes) -> bool:
-        """Tell whether storing one document over another is sure to have run an HDEL that removed something."""
+        """Tell whether storing one document over another is sure to have run an HDEL that removed something.
+
+        RediSearch numbers the row anew for such an HDEL. A cache counts those numbers to notice other libraries'
+        writes, which a wrong True could hide.
+        """
         before, after = document.loads(old), document.loads(new)
         if document.EXPIRES in before and document.EXPIRES not in after:  # the hash was deleted and made anew
             return False
         # A field that the new document lacks may have expired by itself since.
-        lasting = {member: value for member, value in before.items() if document.field_of(member) in after}
-        return not self._hash_members(lasting).keys() <= self._hash_members(after).keys()
+        of_kept_fields = {member: value for member, value in before.items() if document.field_of(member) in after}
+        return not self._hash_members(of_kept_fields).keys() <= self._hash_members(after).keys()
 
     def unmark_foreign_rows(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
         """Add commands that remove our mark from the rows that another library has changed."""

@@ -48,7 +48,11 @@ def _number_query(name: str, value: int) -> str:
 
 
 def _match_part(index: Index) -> Part:
-    """Return the part that finds rows by some values of this field of the RediSearch index, without those values."""
+    """Return the lookup part that finds rows by values of one RediSearch field. The caller adds the values as `keys`.
+
+    The script may ask for nearby integers as one range. `member` names the document's member by which it then drops
+    the rows that lie between the wanted values.
+    """
     path, part = index.paths[0], {"op": "match", "field": stored_index_name(index)}
     is_top_level_number = path.kind == "int" and len(path.steps) == 1
     return {**part, "member": path.steps[0]} if is_top_level_number else part

@@ -87,8 +87,9 @@ class SortedField:
 
     def other_than(self, head: str, values: Iterable[Any]) -> list[Span]:
         """Return the spans of the rows whose value is none of these, and is not NULL."""
-        low, high = self.compared(head, ">", None)
+        low, high = self.compared(head, ">", None)  # all but the NULLs
         excluded = sorted({self.equal(head, value) for value in values} - {EMPTY})
+        # The wanted spans are the gaps: from `low` to the first excluded span, from its end to the next, and so on.
         return pairs_of([low, *(end for span in excluded for end in span), high])
 
     def starting(self, head: str, prefix: str) -> Span:

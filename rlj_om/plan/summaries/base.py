@@ -48,7 +48,12 @@ def row_type(fields: list[tuple[str, Any]], usage: TableUsage) -> Any:
 
 
 def attribute_type(column: Column) -> Any:
-    """Return the type of a group's attribute, or None unless the stored value gives it as a row would have it."""
+    """Return the type to which a summary row decodes a column that it is grouped by, or None if it cannot.
+
+    The stored value must give just what the model would have. It does not if the kind spells equal values in several
+    ways, if the index ignores case (`fold`), or if a serializer decides the stored form (`reshaped`). Nor has a summary
+    row a place for a field of an embedded model, whose path has several steps.
+    """
     python, plain = column.type.python, kinds.GROUPABLE_KINDS.get(column.kind)
     if not plain or column.path.fold or column.reshaped or len(column.path.steps) > 1:
         return None
@@ -73,6 +78,7 @@ class Summary(ABC):
     def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
         """Return what to ask the script for, or None where the indexes cannot serve these values.
 
+        `keys` are the values that a join looks up, if the summary is `keyed`.
         `groups_wanted` says that only so many groups are needed, from the start of the query's page order.
         """
 
@@ -87,7 +93,8 @@ class Summary(ABC):
     def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
         """Take ordinary rows out of the summary rows that stand for them, and return those that are not emptied.
 
-        A row whose group is not among them is passed over. The result is None if the totals prove to be damaged.
+        This is for rows that the indexes count but the query must not, such as those changed since its read began.
+        A row whose group is not among them is passed over. A subclass returns None if its totals prove to be damaged.
         """
         leaving = Counter(self._shared_values(rows))
         for group, values in zip(groups, self._shared_values(groups), strict=True):
@@ -107,7 +114,12 @@ class Summary(ABC):
         return self._weights_of(code, place, aggregate.term if aggregate else None)
 
     def _weights_of(self, code: CodeBuilder, place: str, term: Term | None) -> Weights:
-        """Return the weights of a term's value. That of a summed column is a total already, and any other is shared."""
+        """Return Python source for how many values a term gives in the row at `place`, and how often it is added.
+
+        A summed column holds its group's total, so it is added once, and stands for the values that are not NULL. Any
+        other term has one value for the whole group, which counts once for each row. A CASE takes the weights of the
+        branch that it picks. An ordinary row lacks these attributes, and so gets `getattr`'s default of 1.
+        """
         if isinstance(term, Column) and term in self.sums:
             return Weights(f"getattr({place}, {values_name(term.names[0])!r}, 1)")
         if isinstance(term, Case) and not set(columns_in(term)).isdisjoint(self.sums):
@@ -120,13 +132,18 @@ class Summary(ABC):
         return Weights(rows, rows)
 
     def results(self, place: str, keys: Sequence[Term], wanted: Sequence[Aggregate]) -> list[str] | None:
-        """Return Python source for each aggregate, if a summary row is a whole group and holds them as they are."""
+        """Return Python source that reads each wanted aggregate straight from the summary row at `place`.
+
+        Return None unless the query's group `keys` are just the summary's, and the row holds every aggregate.
+        """
 
         def result(item: Aggregate) -> str:
+            """Return the source for COUNT(*) or for a stored sum, or "" if the aggregate has to be worked out."""
             if item.function is aggregates.COUNT and item.term is None:
                 return f"{place}.{ROW_COUNT}"
-            exact = item.function is aggregates.SUM and item.kind is not kinds.FLOAT
-            column = item.term if exact and isinstance(item.term, Column) and item.term in self.sums else None
+            # A rollup holds a sum of floats as a Decimal, which is yet to be rounded.
+            is_exact_sum = item.function is aggregates.SUM and item.kind is not kinds.FLOAT
+            column = item.term if is_exact_sum and isinstance(item.term, Column) and item.term in self.sums else None
             return f"getattr({place}, {column.names[0]!r})" if column else ""
 
         found = list(map(result, wanted))

@@ -3,6 +3,11 @@
 A summary reads a table as groups of rows, where each summary row says how many rows it stands for. A `Scan` is a table
 with the conditions on that table alone. A rollup is an index that stores counts and sums by group. `key` is the column
 by which a join looks the table up, if one does.
+
+A `TableUsage` is what the query needs of the table: its `extremes` are the MINs and MAXes, and with `any_row` the
+number of rows does not matter. A summary is `usable` if it serves the query, and `keyed` if it gives only the groups of
+a join's keys. A store `is_in_memory` if it is a cached table, and `reads_as_indexed` if the model reads the very values
+that the indexes hold.
 """
 
 from __future__ import annotations
@@ -24,16 +29,20 @@ from rlj_om.schema.tables.table import Column
 
 
 def best_summary(store: Store, scan: Scan, usage: TableUsage, key: Column | None, whole: bool) -> Summary | None:
-    """Return the cheapest summary that serves the query, with end rows for its MIN and MAX where indexes have them.
+    """Return the cheapest summary that serves the query, if there is one. With `whole`, reading every group will do.
 
-    With `whole`, reading every group will do.
+    MIN and MAX come from the rows at the ends of each group in a sorted index, beside any counts and sums (the totals).
+    Failing that, the rows are grouped by those columns too, so that the aggregates see each distinct value.
     """
     if usage.extremes and not store.is_in_memory and store.reads_as_indexed(scan.source.table):
         totals = None if usage.any_row else _best_totals(store, scan, usage, key, whole)
         # The ends must be those of the same groups as the totals: of a join's keys, or all.
         may_be_keyed = key is not None and (totals.keyed if totals else usage.any_row)
         may_be_whole = whole and (not totals.keyed if totals else usage.any_row)
-        for own_key in [key] * may_be_keyed + [None] * may_be_whole:
+        keys_to_try: list[Column | None] = [key] if may_be_keyed else []
+        if may_be_whole:
+            keys_to_try.append(None)
+        for own_key in keys_to_try:
             if (summary := SummaryWithEnds(store, scan, usage, own_key, totals)).usable:
                 return summary
     by_values = usage.with_every_value_for_extremes()
@@ -55,11 +64,13 @@ def _best_totals(store: Store, scan: Scan, usage: TableUsage, key: Column | None
     counts = CountSummary(store, scan, usage, key)
     if key:
         keyed = [rollup for rollup in rollups if rollup.usable and rollup.keyed]
+        # Where equalities give all of a rollup's fields, each group is fetched by its name, which is cheapest.
         by_name = [rollup for rollup in keyed if rollup.names_whole_groups]
         # Seeking each key's several groups pays only where the join wants few of all the groups, and not just any row.
         for summary in (*by_name, counts, *(() if whole or usage.one_row else keyed)):
             if summary.usable and summary.keyed:
                 return summary
+        # Nothing serves the join's keys, so the rollups are tried for all their groups.
         rollups = [RollupSummary(store, index, scan, usage, None) for index in coarsest_first]
     elif counts.usable:
         return counts

@@ -29,6 +29,10 @@ class CircleSummary(SampledSummary):
     """A summary of the rows in a circle: one group that is well inside, and each row that is near the edge."""
 
     def __init__(self, store: Store, scan: Scan, usage: TableUsage) -> None:
+        """Be `usable` if the query only counts the rows within a given distance of a given point, in an indexed field.
+
+        A `many` column is a list, whose index could count a row several times.
+        """
         self.usable = False
         is_only_counted = len(scan.conditions) == 1 and not (usage.summed or usage.columns)
         for column, centre, radius in access.circle_tests(scan.conditions[0]) if is_only_counted else ():
@@ -43,6 +47,7 @@ class CircleSummary(SampledSummary):
         centre, metres = params[self._centre.number], params[self._radius.number]
         if not 0 < metres < geo.HALF_WAY_ROUND / 2:  # towards the far side, rounding blurs distances
             return None
+        # Each range of cells includes its last. An entry has NUL after its cell, so \1 lies just past them all.
         spans = [end for first, last in geo.cover(centre, metres) for end in (first, f"{last}\1")]
         circle = [*map(math.radians, centre), float(metres) / geo.EARTH_RADIUS]
         return {"index": self._index, "spans": spans, "circle": circle}

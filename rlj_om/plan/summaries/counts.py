@@ -38,6 +38,10 @@ class CountSummary(Summary):
     needs_filtering = False
 
     def __init__(self, store: Store, scan: Scan, usage: TableUsage, key: Column | None) -> None:
+        """Be `usable` if an index can count the rows, and the query needs no sum and no column but the join's key.
+
+        A summary row is the key, if there is one, and the count. With `any_row` the script need only find one row.
+        """
         counter = index_counter(store, scan, key)
         self.usable = (
             bool(counter) and not usage.summed and usage.columns <= {key} and (not key or bool(attribute_type(key)))
@@ -66,6 +70,10 @@ class SeekCountSummary(Summary):
     keyed = True
 
     def __init__(self, seek: Seek, usage: TableUsage) -> None:
+        """Be `usable` if a left row's spans hold just its matches (`is_exact`), and the query only counts those.
+
+        A summary row is the values that a left row gave the seek, and the count.
+        """
         self.usable = seek.is_exact and not (usage.columns or usage.summed or usage.extremes)
         if self.usable:
             self._seek, self._row = seek, row_type([("rlj_values", Any), (ROW_COUNT, int)], usage)

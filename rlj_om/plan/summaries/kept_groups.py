@@ -34,6 +34,11 @@ class KeptGroupsSummary(Summary):
     description = "the groups that are kept in this process"
 
     def __init__(self, store: Store, scan: Scan, usage: TableUsage) -> None:
+        """Be `usable` if the cache can group by all the columns that the query reads or tests, and sum the others.
+
+        All must be top-level fields that it keeps parsed. Groups by the primary key would be no fewer than the rows.
+        A summed value must need no conversion (`native`), and have no serializer of the user's (`reshaped`).
+        """
         by = usage.columns | filtered_columns(scan)
         self.sums, parsed = usage.summed - by, cast(_CachedTable, store).shareable
         self.usable = (
@@ -42,6 +47,7 @@ class KeptGroupsSummary(Summary):
             and all(column.type.native and not column.reshaped for column in self.sums)
             and not access.access_paths(store, scan.conditions)  # an index names fewer rows than there are groups
         )
+        # Each summary row is a whole group, unless several partitions (`shards`) each give a row for it.
         self._groups = by if len(store.shards) == 1 else ()
         self._request = {
             "by": tuple(sorted(column.names[0] for column in by)),

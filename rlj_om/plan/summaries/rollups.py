@@ -3,6 +3,9 @@
 A summary reads a table as groups of rows, where each summary row says how many rows it stands for. A `Scan` is a table
 with the conditions on that table alone. A plan is cached without the query's constants. Each run supplies them as
 `params`. `key` is the column by which a join looks the table up, if one does.
+
+A `TableUsage` is what the query needs of the table: the values of its `columns`, and the sums of the `summed`. A `Path`
+is a field as it is stored. A group's name is its grouping values as JSON, joined by commas.
 """
 
 from __future__ import annotations
@@ -37,6 +40,7 @@ from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import kinds
 
 _PREFIXES_AT_ONCE = 100  # of a join's keys, where each has several groups in a rollup
+_MOST_NAMES = 5 * KEYS_IN_A_PART  # of groups, or of their beginnings, in one request
 
 
 def _places_name(field: str) -> str:
@@ -70,6 +74,7 @@ def _most_places_left(field: str, groups: list[Any], leaving: list[Decimal]) -> 
         for item in getattr(group, _places_name(field)).split():  # such as "2:150", for 150 values with 2 places
             places, count = map(int, item.split(":"))
             values_by_places[places] += count
+    # Subtracting Counters drops the numbers of places that no value has any more.
     return max(values_by_places - Counter(max(-int(value.as_tuple().exponent), 0) for value in leaving))
 
 
@@ -77,6 +82,11 @@ class RollupSummary(Summary):
     """A summary from a rollup: all of its groups, or those that equalities on its first fields name."""
 
     def __init__(self, store: Store, index: Index, scan: Scan, usage: TableUsage, key: Column | None) -> None:
+        """Be `usable` if the rollup groups by each column that the query reads or tests, and has its other sums.
+
+        A summed value must need no conversion (`native`), and have no serializer of the user's (`reshaped`). The
+        `rival` is the best lookup of the rows themselves, which the script weighs against reading every group.
+        """
         by, summed = rollup_paths(index)
         read = {column.path: column for column in (*usage.columns, *filtered_columns(scan))}
         sums = {column.path: column for column in usage.summed if column.path not in by}
@@ -102,6 +112,7 @@ class RollupSummary(Summary):
         self._request = {"rollup": store.set_name(index)}
         self._rival = next(iter(access.access_paths(store, scan.conditions)), None)
         self._decode = self._decoder(by, summed, read, sums, usage)
+        # Each summary row is a whole group, unless several partitions (`shards`) each give a row for it.
         self._groups = {read.get(path) for path in by} if len(store.shards) == 1 else set()
         self.description = f"the {index}"
 
@@ -116,6 +127,8 @@ class RollupSummary(Summary):
         """Build the parser of the script's groups.
 
         Each has the grouping values, the row count, the sums, their counts, and their counts by decimal places.
+        `by` and `summed` are the rollup's fields, and `read` and `sums` those of them that the query uses. A group is
+        a JSON array, so an unused item still needs a place, where it is left unparsed.
         """
         fields: list[tuple[str, Any] | None] = [
             (read[path].names[0], attribute_type(read[path]) | None) if path in read else None for path in by
@@ -131,7 +144,11 @@ class RollupSummary(Summary):
         return msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
 
     def request(self, params: Params, keys: Sequence[Any], groups_wanted: int | None = None) -> SummaryRequest | None:
-        """Ask for the groups that equalities name, or else for all, unless the `rival` lookup is far cheaper."""
+        """Ask for the `groups` that equalities name, or for those whose names have the `prefixes` that they give.
+
+        If they give neither and no join's keys are looked up, `all_will_do`, unless the script finds the `rival` lookup
+        far cheaper. Return None where names are needed, but there are none or too many.
+        """
         names = self._names(params, keys) if self._named or self.names_whole_groups else None
         if self.names_whole_groups:
             return {**self._request, "groups": names} if names else None
@@ -151,9 +168,10 @@ class RollupSummary(Summary):
         for key in keys if self.keyed else [None]:
             for values in itertools.product(*(values(params, key) for values in self._named)):
                 pairs = zip(self._kinds, values, strict=True)
+                # A number is spelt as its field would hold it, so that 2.0 names the group of the integer 2.
                 held = [None if value is None else kinds.nearest(kind, value) for kind, value in pairs]
                 names[group_name(held)] = None
-                if len(names) > 5 * KEYS_IN_A_PART:
+                if len(names) > _MOST_NAMES:
                     return None
         return list(names)
 
@@ -161,7 +179,10 @@ class RollupSummary(Summary):
         return self._decode(b"[%b]" % docs)
 
     def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
-        """Take the rows out of their groups' counts and sums."""
+        """Take rows that the query must not count out of their groups' counts and sums, and drop the emptied groups.
+
+        Return None if the groups cannot have held those rows, which means that the rollup is damaged.
+        """
         leaving: dict[Any, list[Any]] = defaultdict(list)
         for row, values in zip(rows, self._shared_values(rows), strict=True):
             leaving[values].append(row)
