@@ -97,6 +97,7 @@ def _rewrite(
     drop: bool,
     progress: Progress | None,
 ) -> Op[int]:
+    """Check the arguments of `rewrite` or `arewrite`, and return the operation that rewrites the table."""
     refuse_in_transaction("rewrite")
     table = table_of(model)
     if not callable(function) or inspect.iscoroutinefunction(function):

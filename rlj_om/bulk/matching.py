@@ -65,6 +65,7 @@ def _refuse_unnamed_tenant(record: TableRecord, table: Table) -> None:
     has_further_prefix = record.prefix != table.own_prefix and record.prefix == tenants.prefixed(
         table.own_prefix, tenant
     )
+    # An old dump has None for the tenant. `covers_every_tenant` holds if the caller has made no choice of tenant.
     if has_further_prefix and record.tenant is None and coverage.covers_every_tenant():
         raise SchemaError(
             f"The dump's {record.model} is from {record.prefix}*, and the dump is too old to say whether {tenant} is a "

@@ -35,6 +35,7 @@ def with_inherited_rewrites(server: Server, table: Table, record: TableRecord) -
     unsure: list[str] = []
     for name in rewrites_of(others):
         rewritten = [other for other in others if name in other.rewrites]
+        # Whether the model fits the rows of a table that has had the rewrite, and those of one that has not.
         fits_after = any(other.prefix in alike for other in rewritten)
         # The table outside the tenants is no sign of an unfinished loop, since a script may leave it out for good.
         fits_before = any(other.prefix in alike for other in samples if awaits(other, name))
@@ -58,6 +59,8 @@ def _is_older_than(table: Table, rewrite: str, rewritten: Sequence[TableRecord])
     """
     for other in rewritten:
         comparison = SchemaComparison(table, other)
+        # `retyped` pairs the fields whose types differ. `required_but_lacked` are those that only the table has,
+        # and that its rows must have.
         has_former_type = any(stored.was_retyped_by_rewrite for _, stored in comparison.retyped)
         # A rewrite that was given no name may be listed twice, the second time with `~` and a digest of its inputs.
         is_latest = rewrite in (other.rewrites[-1], other.rewrites[-1].rpartition("~")[0])

@@ -26,7 +26,8 @@ def awaits(record: TableRecord, rewrite: str) -> bool:
 def sample_tenants(server: Server, table: Table, finished: Collection[str] = ()) -> Op[list[TableRecord]]:
     """Return the records of the samples, after choosing them again if they are out of date.
 
-    They are if none has had a rewrite in `finished`. A user who may not read other tenants' keys gets none.
+    They are also out of date if `finished` names a rewrite that none of them has had. A user who may not read other
+    tenants' keys gets no samples.
     """
     noted = msgspec.json.decode((yield from _run_on_samples(server, table, "HGET")) or b"{}")
     samples = yield from unless_refused(inventory.read_records(server, noted, TableRecord))
@@ -58,7 +59,8 @@ def _rewrites_by_prefix(records: Iterable[TableRecord]) -> dict[str, list[str]]:
 
 def _choose_samples(records: Iterable[TableRecord], rewrites: Iterable[str]) -> list[TableRecord]:
     """Return, for each rewrite, a table that has had it and one that awaits it, where there are such."""
-    # A loop over `all_tenants()` comes to these last, so they stay good samples until it ends.
+    # Prefer the tenants whose names, which start their prefixes, sort last. A loop over `all_tenants()` comes to those
+    # last, so they stay good samples until it ends.
     last_first = sorted(records, key=lambda record: record.prefix.partition(":")[0], reverse=True)
     chosen = []
     for name in rewrites:
@@ -72,7 +74,8 @@ def tenants_records(server: Server, table: Table, prefixes: Iterable[str]) -> Op
     tenant_of = {prefix: prefix.partition(":")[0] for prefix in prefixes if prefix != table.own_prefix}
     likely = [prefix for prefix, tenant in tenant_of.items() if prefix == tenants.prefixed(table.own_prefix, tenant)]
     records = yield from inventory.read_records(server, likely, TableRecord)
-    return [record for record in records if record.tenant in (tenant_of[record.prefix], None)]  # 0.2.0 names none
+    # Another model's prefix may only look like a tenant's. A record from release 0.2.0 does not say, and has None.
+    return [record for record in records if record.tenant in (tenant_of[record.prefix], None)]
 
 
 def _run_on_samples(server: Server, table: Table, verb: str, *values: bytes) -> Op[bytes | None]:

@@ -56,8 +56,11 @@ class Dependencies(Snapshot):
     def changed_keys_for_summary(
         self, shard: Shard, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None
     ) -> list[str] | None:
-        """Note that a step wants counts or sums, which depend on the same rows as its lookup would."""
-        self.own_rows(fetch, params, join_keys)
+        """Return the keys of the rows changed since the query's instant, for which an index's totals must be corrected.
+
+        The step's counts or sums depend on the same rows as its lookup would, so that is noted too.
+        """
+        self.own_rows(fetch, params, join_keys)  # called only to note the step's filter and join keys
         return self.changed_keys(shard)
 
     def watch_summary(self, shard: Shard, request: Any, reply: Any, fetch: ReadStep, params: Params) -> bool:

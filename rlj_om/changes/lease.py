@@ -32,14 +32,16 @@ class Lease:
     """A consumer's claim to be the active one. A thread renews it, however long the consumer takes over a change."""
 
     def __init__(self, catalog: Catalog, home: str, name: str) -> None:
+        """Prepare a lease without taking it. `home` starts the table's keys, and `name` is the consumer's."""
         self._catalog = catalog
         self._home = home
         self._name = name
-        self._token = secrets.token_hex(12)
+        self._token = secrets.token_hex(12)  # tells this holder from other consumers with the name
         self._ended = threading.Event()
         self._renewer: threading.Thread | None = None
 
     def _call(self, seconds: float, move: PositionMove = _NO_MOVE) -> Op[str | None]:
+        """Do as `hold` does, once, with a lease of this many seconds. With 0, give the lease up."""
         arguments = (self._home, self._name, self._token, round(seconds * 1000), *move)
         call = ScriptCall(sources.CONSUMER, self._home, arguments)
         _, is_held, position = yield from run_script(self._catalog.server, call)
@@ -52,6 +54,7 @@ class Lease:
         """
         position = yield from self._call(LEASE_SECONDS, move)
         if position is not None and not self._renewer:
+            # An empty Context keeps the thread out of the caller's transaction and `using()` blocks.
             self._renewer = threading.Thread(
                 target=Context().run, args=(self._renew,), name="rlj-om lease", daemon=True
             )

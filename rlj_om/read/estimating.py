@@ -15,9 +15,9 @@ from rlj_om.wire.effects import Op
 
 
 def rows_at_start(catalog: Catalog, queries: Sequence[BoundQuery], snapshot: Snapshot) -> Op[list[float | None]]:
-    """Return how many rows the smallest root of each query names, in one round trip.
+    """Estimate, in one round trip, the fewest rows that each query could read from the table that it starts with.
 
-    It is None for a query that starts in memory, or with its subqueries.
+    It is None for a query whose first table is cached in memory, or that must run its subqueries before it has a plan.
     """
     measuring, asked = Measuring(snapshot), []
     for query in queries:

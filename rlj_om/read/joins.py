@@ -197,8 +197,12 @@ def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> O
 
 
 def _seek_for(execution: Execution, step: JoinStep) -> Seek | None:
-    """Return the join's seek, if it has one. A probe is used unless the script has fetched every match already."""
-    prefetch = execution.lookups.prefetched.get(step)
+    """Return the seek by which a join is to find its matches, or None if it is to use an ordinary lookup.
+
+    `step.probe` is a seek for an exists(), which takes a few matches at a time until one passes. It is preferred,
+    unless the script has sent every match ahead already, with the left rows. An incomplete prefetch is dropped.
+    """
+    prefetch = execution.lookups.prefetched.get(step)  # its `task.parts` is what the script has left unread
     if not step.probe or (prefetch and not prefetch.task.parts):
         return step.seek if step.seek and seeking.is_of_use(execution, step.seek) else None
     if prefetch:

@@ -25,7 +25,7 @@ class KeptRows:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Want the rows that are read inside the block."""
+        """Turn `wants_rows` on inside the block, so that the reader passes the rows that it fetches to `add`."""
         self._is_collecting = True
         try:
             yield
@@ -45,6 +45,7 @@ class KeptRows:
     def take(self, shard: Shard, parts: list[Part]) -> tuple[list[bytes], list[Part]]:
         """Give up the documents that a lookup names by key. Return them, and the lookup of its other rows."""
         kept = self.texts.get(shard)
+        # A "get" part lists primary keys, unless it is "named", when it lists whole Redis keys from RediSearch.
         if not (kept and all(part["op"] == "get" and not part.get("named") for part in parts)):
             return [], parts
         keys = [key for part in parts for key in part["keys"]]

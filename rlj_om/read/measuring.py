@@ -56,6 +56,7 @@ class Measuring:
     def add_root(self, root: ReadStep, params: Params) -> list[int]:
         """Ask for the size of a plan's first lookup. Return its number for each shard."""
         path = root.access
+        # A nearest-first search widens its radius as it needs to, so it is measured as the whole shard too.
         parts = None if path.reads_every_row or path.parts_within_radius else path.parts(params)
         return [self.add(shard, parts) for shard in root.shards(params)]
 

@@ -231,8 +231,8 @@ class MatchesUntilFound(FirstMatches):
 
     def __init__(self, execution: Execution, step: JoinStep, seek: Seek, left: list[Row], count: int) -> None:
         super().__init__(execution, step, seek, left, count)
-        self._found = execution.found_by_probes[step]
-        self._numbers: dict[Span, list[int]] = {}
+        self._found = execution.found_by_probes[step]  # the numbers of the left rows for which the exists() holds
+        self._numbers: dict[Span, list[int]] = {}  # those of the left rows that each span may have matches for
         for values, row in zip(seek.values(execution.params)(left), left, strict=True):
             for span in pairs_of(seek.spans(execution.params, values)):
                 self._numbers.setdefault(span, []).append(row[-1])
@@ -268,6 +268,8 @@ def count_matches(execution: Execution, step: JoinStep, seek: Seek, left: list[R
                 changed_by_key = _by_join_key(execution, step, changed_rows)
                 for values in batch:
                     counted.setdefault(values, []).append(changed_by_key)
+    # The index counts rows as they are now. So a changed row's stored version must leave its count, and the version
+    # that the query should see must enter. That works only if no more changes came to light while counting.
     as_seen = _by_join_key(execution, step, execution.old_versions(step)) if counted else {}
     can_correct = summaries.changes_seen(execution, step) == changes_at_start
     matches: Any = step.make_match_filter(params) if step.make_match_filter else lambda _left_row, rows: rows

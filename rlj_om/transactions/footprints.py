@@ -2,7 +2,13 @@
 
 A small lookup, or a total that an index gives, is checked by running it again. For a large lookup the check is that
 its table has not been written to; when it has, the change log shows whether any changed row could matter.
-verdicts.py describes sieves, which keep rows from being read.
+
+A `Check` is what the commit confirms of one read, and its `recheck` is the request that the script gets. A check that
+`rests_on_unread_rows` can also be failed by the expiry of a row that was never fetched. A summary is counts and sums by
+group that the indexes give, in place of the rows. A posting says how often one row has one word. A sieve is an exists()
+that the read script tests on primary keys, so that it need not fetch the rows that fail. Its links are the tables
+inside it, and its verdicts say which keys passed. The snapshot's `_clocks` has the server's time for each cluster slot,
+or 0 if no row there will expire.
 """
 
 from collections.abc import Callable, Collection, Container, Iterable
@@ -145,6 +151,7 @@ class Footprint(Snapshot):
         """Record a page that was taken by its ranks. The commit must find the same rows, after as many others."""
         texts = texts_of(page)
         check = Check.of_lookup(task.shard, task.lookup, texts)
+        # `skipped` is how many rows came before the page. Asking for one row too many shows if the page has grown.
         check.recheck.most, check.recheck.skipped, check.rests_on_unread_rows = len(texts) + 1, task.skipped, True
         self._always_repeated.append(check)
         self._note_input([encode([task.lookup, task.skipped, check.recheck.digests])])
@@ -156,12 +163,15 @@ class Footprint(Snapshot):
     def _links(self, fetch: ReadStep, shard: Shard, sieves: list[KeySieve]) -> list[tuple[JoinStep, Shard]]:
         """List the tables inside a step's sieves, each as its join and the shard that goes with this one."""
         joins = [link.join for sieve in fetch.sieves for link in sieve.links]
+        # A link gives its shard as a place among those of the cluster slot, counted from 1.
         shards = [self.slots[shard.slot][link.shard - 1] for sieve in sieves for link in sieve.links]
         return list(zip(joins, shards, strict=True))
 
     def limit_sieves(self, program: ReadProgram, fetch: ReadStep, shard: Shard) -> None:
-        """Keep a program's sieves from the keys that the transaction's writes bear on, and have them report the rest.
+        """Change a read program so that a commit can check its sieves, or else take the sieves out of it.
 
+        They must report their verdicts, and leave untested the keys that the transaction's own writes bear on, which
+        the server has not seen. Those keys can be named only for a few written rows in a sieve's first table.
         Where other libraries may write, they test only as many keys as the commit's own script can test again.
         """
         assert program.sieves
@@ -197,6 +207,7 @@ class Footprint(Snapshot):
         if root.is_small:
             root.sifted_out.setdefault(task, []).extend(verdicts.failed)
         found = verdicts.checks(task.sieves, [shard for _, shard in links])
+        # The verdicts are always tested again, unless the change logs of the sieves' tables can vouch for them.
         if not all(self._does_log_show_every_change(shard) for _, shard in links):
             self._always_repeated += found
             return
@@ -249,7 +260,9 @@ class Footprint(Snapshot):
     ) -> bool:
         """Record counts or sums that the indexes gave, for the commit to repeat. Return True, to accept them."""
         docs, counts = [*(reply.docs or ()), *(reply.end_rows or ())], reply.counts or []
-        asked = {name: value for name, value in request.items() if name != "rival"}  # which might now look cheaper
+        # With a "rival", a lookup of the rows, the script might decline at the commit because that had become cheaper.
+        asked = {name: value for name, value in request.items() if name != "rival"}
+        # The commit's script digests the same text. `unsettled` is the rows that changed since the query's instant.
         text = b"\n".join([",".join(map(str, counts)).encode(), reply.unsettled, *docs])
         check = Check(shard, Recheck(counted=asked, digests=[checks.digest(text)]), rests_on_unread_rows=True)
         check.recheck_cost = _WORK_OF_A_GROUP * max(len(docs), len(counts), 1) + len(request["changed"])
@@ -275,7 +288,7 @@ class Footprint(Snapshot):
             seen.summaries.append(check)
         else:
             self._always_repeated.append(check)
-        self._fingerprint = None
+        self._fingerprint = None  # the postings are not in it, so it can no longer show that two runs read the same
 
     def watch_statistics(self, shard: Shard, phrases: list[Phrase], totals: Totals) -> None:
         """Record the figures by which a search scores rows. After any write to the shard, the query is run again."""
@@ -337,7 +350,7 @@ class Footprint(Snapshot):
 
     def count_matches(self, catalog: Catalog, search: BoundQuery) -> Op[int | None]:
         """Return the number of a lone search's rows from its postings, or None if the rows must be read."""
-        if self._by_position:
+        if self._by_position:  # the commit is to go by the change log alone
             return None
         plans = yield from answers.cached_plan(catalog, search._replace(snapshot=self))
         if not isinstance(plans, PagedPlan):
@@ -387,8 +400,9 @@ class Footprint(Snapshot):
         # `task.parts` is what was left unread. `most` limits the rows that the recheck reads.
         if task.parts:  # it was read in order, until there were enough rows
             check.recheck.most = len(texts) + len(sifted_out)
+            # The recheck must stop at the same bound of the index. With no bound to compare, _NEVER makes it fail.
             check.recheck.following = task.parts[0].get("start", _NEVER)
-        else:
+        else:  # it was read to its end, so this only bounds the work if it has grown since
             check.recheck.most = 2 * MOST_ROWS
         return check
 

@@ -144,6 +144,7 @@ def _catch_up(intent: Intent, before: Doc, after: Doc) -> None:
     A model that was outdated already is left as it is, so that saving it still conflicts.
     """
     table, store, model = intent.table, intent.store, intent.model
+    # A model's origin is its row as it last read or wrote it.
     remembered, old, new = (
         table.codec.values(_model(table, store, doc)) for doc in (Doc(origin_of(model) or b""), before, after)
     )

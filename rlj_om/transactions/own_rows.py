@@ -74,6 +74,7 @@ class OwnRows:
         """Return the keys of the written rows whose stored versions meet a step's conditions and have a join key."""
         docs = _ReplacedRows(self._draft, self._store).candidates(fetch, params, join_keys, None)
         rows = fetch.filter_rows(params, parse_page(fetch.store, page_of(docs), fetch.parse))
+        # `plain` gives a key's value as it is compared, and `text` the name under which its row is stored.
         text, plain = self._store.key_text, self._store.key_kind.plain
         return [text(plain(fetch.key(row))) for row in with_join_keys(fetch, params, rows, join_keys)]
 

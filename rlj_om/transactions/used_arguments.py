@@ -37,7 +37,7 @@ class ExhaustibleArguments:
 
 def _position(source: Any) -> int | None:
     """Return a number that changes when a file or an iterator is read, or None if it has none."""
-    if inspect.isgenerator(source):
+    if inspect.isgenerator(source):  # all that it shows is whether it has started
         return 0 if inspect.getgeneratorstate(source) == inspect.GEN_CREATED else None
     if isinstance(source, io.IOBase):
         with suppress(OSError, ValueError):  # it is a pipe, is closed, or is a text file in the middle of a loop

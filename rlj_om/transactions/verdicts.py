@@ -24,7 +24,7 @@ class Verdicts:
     """The verdicts on the keys of one page."""
 
     def __init__(self, reply: bytes) -> None:
-        # Each batch has its keys, and a text with a letter for each.
+        """Parse the read script's JSON: a list of batches, each its keys and a text with a letter for each key."""
         self._batches = msgspec.json.decode(reply, type=list[tuple[list[str], str]])
         pairs = [pair for keys, letters in self._batches for pair in zip(keys, letters, strict=True)]
         self.passed = [key for key, letter in pairs if letter == PASSES]
@@ -54,6 +54,7 @@ class Verdicts:
 
 def keys_leading_to(join: JoinStep, docs: Iterable[Doc | None]) -> list[str] | None:
     """Return the keys by which a sieve's first link would find these rows, or None if one is no integer or text."""
+    # The join finds its rows by one top-level field, which holds the key of the row that is tested.
     values = [doc.data.get(join.paths[0].steps[0]) for doc in docs if doc]
     are_plain = all(value is None or value.__class__ in (int, str) for value in values)
     return [str(value) for value in values if value is not None] if are_plain else None

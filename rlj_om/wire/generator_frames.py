@@ -65,6 +65,7 @@ def _yields_straight_after(code: CodeType, offset: int) -> bool:
             continue
         if instruction.offset in _yield_offsets(code):
             return True
+        # CALL_INTRINSIC is the interpreter's own work, as in an async `yield`. _IF_ marks a conditional jump.
         is_call = instruction.opname.startswith("CALL") and "INTRINSIC" not in instruction.opname
         if is_call or "_IF_" in instruction.opname:
             break

@@ -19,11 +19,13 @@ def with_carried_over(codec: Codec, doc: Doc, current: Doc | None, unknown: bool
 
     With `unknown`, it also keeps the stored fields that this model lacks. A `deadline` replaces the row's own.
     """
-    if unknown and current:
+    if unknown and current:  # an AdaptedCodec also allows for fields that the table has under other names
         doc = codec.with_unknown(doc, current) if isinstance(codec, AdaptedCodec) else with_unknown(codec, doc, current)
+    # Without the mark in its text, neither the row nor any field has a deadline, and it need not be parsed.
     if not (deadline or (current and document.ANY_EXPIRES_MARK in current.text)):
         return doc
     if current and (deadlines := current.field_deadlines):
         doc = document.with_field_deadlines(doc, deadlines_by_member(codec, deadlines))
     expires = deadline or (current and current.deadline)
+    # The deadline is spliced in before the JSON's closing brace, which spares encoding the row again.
     return Doc(doc.text[:-1] + b"," + document.dumps({document.EXPIRES: expires})[1:]) if expires else doc

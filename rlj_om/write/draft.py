@@ -78,7 +78,11 @@ class Draft:
         return deadline is not None and self.has_passed(deadline)
 
     def has_passed(self, deadline: int) -> bool:
-        """Return whether a deadline has passed, and narrow the draft's valid period to when that answer holds."""
+        """Return whether a deadline has passed, and narrow the draft's valid period to when that answer holds.
+
+        A deadline is a time in milliseconds. `now` is only a guess at the server's time, so the write script confirms
+        that its own clock is within that period.
+        """
         if passed := 0 < deadline <= self.now:
             self.valid_from = max(self.valid_from, deadline)
         else:

@@ -166,9 +166,10 @@ class Intent:  # not an ABC, which would make isinstance() slow
         return draft.rows_seen_by_models.get((id(self.model), self.key), self.origin)
 
     def _check_has_not_lapsed(self, draft: Draft, current: Doc | None) -> None:
-        """Raise ConflictError if the row that the model has seen was due to expire by now, and `current` is another.
+        """Raise ConflictError if the row was due to expire by now, as the model read it, but has another deadline.
 
-        That may be a successor whose fields are all the same, which cannot be told from a row that was renewed.
+        The stored row may then be a new one with the same key. Even if its fields are all the same, that cannot be
+        told from a row that was renewed. `current` is the row as the draft's earlier writes have left it.
         """
         seen = self._row_seen_by_model(draft)
         if not (current and seen and seen is not current and (deadline := seen.deadline)):

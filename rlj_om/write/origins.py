@@ -32,7 +32,8 @@ def refuse_other_tenant(table: Table, read_under: str, in_force: str) -> None:
 
 def refuse_other_server(table: Table, read_from: TableIdentity, in_force: TableIdentity) -> None:
     """Raise ConflictError if a row was read from another server's table than the one in force."""
-    # A replica has the same table at another address, and a restore makes another table at the same one.
+    # Both must differ: a replica has the same table at another address, and a restore makes another table at the same
+    # one. `database` is the server's address and the database's number, or is empty if they are not known.
     if read_from.table_id != in_force.table_id and read_from.database not in ("", in_force.database):
         raise ConflictError(
             f"This {table.name} was read from {read_from.database}, but the server in force is {in_force.database}. "
@@ -46,7 +47,8 @@ def refuse_other_server(table: Table, read_from: TableIdentity, in_force: TableI
 def refuse_other_tenants_model(model: Any) -> None:
     """Raise ConflictError if a model was read or saved under another tenant than the one in force."""
     if origin_of(model):
-        refuse_leaked_block()
+        refuse_leaked_block()  # a generator's using() block that covers its caller would put the wrong tenant in force
+        # `_birth` identifies the table that the model was read from or saved in. A table's prefix includes the tenant.
         refuse_other_tenant(model.__table__, model._birth.prefix, model.__table__.prefix)
 
 

@@ -271,7 +271,7 @@ class RedisModel(ReadableModel):
     def delete(cls, pk: Any = None, pipeline: Any = None) -> int:
         """Delete a row, as `order.delete()` or `Order.delete(pk)`. Return 1, or 0 if there was no such row.
 
-        Given a model whose own deadline has passed, it raises ConflictError, since the row may now be another.
+        If the model has outlived its time to live and another row may have taken its key, it raises ConflictError.
         """
         return _now_or_queued(changes.delete(table_of(cls), pk), pipeline) or 0
 
@@ -299,7 +299,7 @@ class RedisModel(ReadableModel):
     def expire(self, num_seconds: Seconds, pipeline: Any = None) -> None:
         """Have the row vanish after this long. A row that has children cannot.
 
-        If this model's own deadline has passed, it raises ConflictError, since the row may now be another.
+        If the model has outlived its time to live and another row may have taken its key, it raises ConflictError.
         """
         _now_or_queued(changes.expire(self, num_seconds), pipeline)
 

@@ -112,7 +112,8 @@ def _count_facets(
     if unindexed:
         terms_to_read = [facet.term for facet in unindexed]
         _, bound = _values_query(query, terms_to_read)._bound_query()
-        unsorted = bound.spec._replace(order=())  # a search has been given its order by relevance
+        unsorted = bound.spec._replace(order=())  # counts need no order, and binding sorts a search by relevance
+        # `shape` turns each batch of rows into results, so that what comes back is each batch's counts.
         bound = bound._replace(spec=unsorted, snapshot=snapshot, shape=partial(_facets_of_rows, terms_to_read))
         for facets_of_batch in (yield from answers.rows(catalog, bound)):
             for facet, of_batch in zip(unindexed, facets_of_batch, strict=True):

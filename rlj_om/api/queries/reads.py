@@ -72,6 +72,8 @@ def at_one_instant(catalog: Catalog, covering: BoundQuery, read: Callable[[Snaps
     block, tables = current(), tables_in(covering.spec)
     if block is None:
         return answers.at_one_instant(catalog, tables, read)
+    # The commit may call `read` again, and compare the two results by `comparable_copy`.
+    # `from_server` keeps a later read from a cache from showing these tables as they were before this one.
     return reading.from_server(tables, block.query(catalog, tables, read, comparable_copy, identity_of(covering)))
 
 

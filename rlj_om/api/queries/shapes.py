@@ -110,8 +110,10 @@ class PartialMaker:
         self.relations = relations
 
     def __call__(self, rows: list[Any]) -> list[Any]:
+        """Return a Partial for each tuple. Each notes the table, tenant and server that it was read from."""
         catalog = catalog_of(self.table)
-        store = catalog.bound_stores.get(self.table)  # which is absent if the table's record has just changed
+        # There is no store if the table's record has just changed. Its id is then not known, and is given as 0.
+        store = catalog.bound_stores.get(self.table)
         read_from = store.identity if store else TableIdentity(0, self.table.prefix, catalog.server.database)
         return [self._partial(row, read_from) for row in rows]
 

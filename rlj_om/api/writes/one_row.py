@@ -76,10 +76,12 @@ def ttl(row: Any) -> Op[float | None]:
     """
     stored = yield from _stored(row)
     block, origin = current(), origin_of(row)
+    # `origin` is the row as the model last saw it. Its deadline is out of date if this transaction wrote the row.
     own_deadline = Doc(origin).deadline if origin and not (block and block.has_written(row)) else None
 
     def attempt(store: Store) -> Op[float | None]:
-        # A block may have given the row a deadline that the server has yet to see.
+        """Return the seconds left until the row's deadline. Deadlines are the server's times, in milliseconds."""
+        # A transaction goes by the deadline in the row's document, since it may have set one that the server lacks.
         recorded = Doc(stored._origin).deadline
         [deadline] = [recorded] if block else (yield from expiry.deadlines(store, [stored]))
         if deadline is None and own_deadline is None:

@@ -61,6 +61,7 @@ def _take_in_block(block: Block, table: Table, above: int, count: int) -> Op[Seq
     """Take `count` rising numbers greater than `above`. A transaction that keeps asking reserves ever more ahead."""
     name, reads_made = (catalog_of(table), table.prefix), block.reads_made()
     spare = block.spare_keys.pop(name, None)  # so that no other thread of the block is given the same numbers
+    # A read may have shown another writer's keys, which later ones must exceed, so it makes the spare ones useless.
     if spare is None or spare.reads_made != reads_made:
         spare = SpareKeys(reads_made)
     usable = spare.above(above)

@@ -21,11 +21,14 @@ _SECOND_NAME = re.compile(r"[#~][0-9a-f]{8}$")
 
 
 def tell_jobs(jobs: Collection[Restore], in_dump: Iterable[TableRecord]) -> Op[None]:
-    """Give each tenant's job the rewrites that its tables have missed. `in_dump` has every record of the dump."""
+    """Set `missed_rewrites` on each tenant's restore job, by the numbers that its tables have in the dump.
+
+    `in_dump` has the record, or stored schema, of every table in the dump, whether or not it is being restored.
+    """
     had_when_dumped = {record.prefix: record.rewrites for record in in_dump}
     being_restored = {prefix for job in jobs for prefix in job.prefixes}
     for server in {job.catalog.server for job in jobs if job.catalog.tenant}:
-        # The table outside the tenants misses nothing, since a script may leave it out for good.
+        # The table outside the tenants is never counted as behind, since a script of rewrites may always skip it.
         tenant_jobs = [job for job in jobs if job.catalog.tenant and job.catalog.server is server]
         tables = {item.table for job in tenant_jobs for item in job.dumped}
         # A user who may not list or read the other tables learns nothing from them.

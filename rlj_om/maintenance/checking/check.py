@@ -184,7 +184,10 @@ class _TableCheck:
                 self._report(key, "row", f"its primary key is in partitions {other.number} and {shard.number}")
 
     def _check_search(self, before: search_counts.SearchState | None) -> Op[None]:
-        """Report a RediSearch index that is missing or has the wrong number of rows, and rebuild it in a repair."""
+        """Report a RediSearch index that is missing or has the wrong number of rows, and rebuild it in a repair.
+
+        `before` is the index's state before the rows were scanned. The problem's key is "*", since it is no one row's.
+        """
         store, name = self.store, self.store.record.search_index_name
         has_faulty_rows = any(problem.kind == "row" for problem in self.problems.values())
         # With faulty rows, the counts may rightly differ.

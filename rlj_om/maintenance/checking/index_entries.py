@@ -82,9 +82,11 @@ class EntryCheck:
         self.repair = repair
         self._report = report
         self.entry_counter = ProgressCounter(progress, f"Checking the indexes of {table.name}")
-        self.began = 0  # by the server's clock
+        self.began = 0  # when the check began, in milliseconds by the server's clock
+        # The names of the sorted sets, with that of the rows' deadlines, and the prefixes of the buckets' names.
         self.sets = {*store.sorted_sets(), store.expiry}
         self.buckets = tuple(filter(None, map(store.copy_prefix, store.indexes("bucket"))))
+        # Each finds where the entries EXPECTED from the rows differ from those FOUND, unless they are EXCUSED.
         self.comparisons: dict[tuple[Shard, str], CollectionComparison] = defaultdict(
             lambda: CollectionComparison(scratch)
         )
@@ -106,6 +108,7 @@ class EntryCheck:
         if self.buckets:
             yield _BUCKETS, [copy for copy in store.copies_of(rows) if copy[0].startswith(self.buckets)]
         if not store.expires_natively:  # the set of deadlines then lists plain row keys, scored by deadline
+            # Looking for the mark in the text spares parsing the rows that have no deadline.
             timed = [(key, doc) for key, doc in rows.items() if document.EXPIRES_MARK in doc.text]
             yield store.expiry, [(store.expiry, key, b"%d" % doc.deadline) for key, doc in timed if doc.deadline]
 
@@ -134,6 +137,7 @@ class EntryCheck:
         lists_expiring_entries = name == self.store.expiry and self.store.expires_natively
 
         def take(items: dict[str, bytes]) -> Op[None]:
+            """Record one page, which maps each member to its score, or to what its bucket holds for it."""
             if lists_expiring_entries:
                 self._excuse(shard, _entries_listed_for_expiry(items))
             else:
@@ -154,9 +158,11 @@ class EntryCheck:
 
     def _read_buckets(self, shard: Shard) -> Op[None]:
         """Add the entries of a shard's buckets to their comparison. Most are small, so many are read in one call."""
+        # A chunk starts at 200 buckets, and follows the size of the replies. One call at a time is left in flight.
         sizer, pending = StepSizer(200), PendingCalls(1)
 
         def request_first_pages(names: list[bytes]) -> Op[None]:
+            """Ask for the first page of each bucket, a chunk at a time, and take in the last chunk's meanwhile."""
             while names:
                 chunk, names = names[: sizer.size], names[sizer.size :]
                 replies = yield from start_on_shard(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk])
@@ -221,6 +227,7 @@ class EntryCheck:
         ]
         if excuse_expired:
             now = yield from read_server_time(store.server, shard.prefix)
+            # Ask for the rows that expired during the check, and for those whose expiry the feed has reported.
             scores = [(self.began - _SLACK_MS, now + _SLACK_MS), (REPORTED_SCORE, REPORTED_SCORE)]
             requests += [("ZRANGEBYSCORE", shard.prefix + store.expiry, low, high) for low, high in scores]
         texts, *held = yield from run_on_shard(shard, requests)
@@ -228,7 +235,8 @@ class EntryCheck:
         for entry, text, found in zip(suspects, texts, held, strict=True):
             doc = Doc(text) if text else None
             wanted = self._expected_entries(key_in(entry[1]), doc).get(entry)
-            if found and doc and wanted is doc.text and store.record.shape.hashes:  # a copy keeps its expired fields
+            # A HashModel's fields can expire singly. They then leave the row, but not its copy in a bucket.
+            if found and doc and wanted is doc.text and store.record.shape.hashes:
                 found, wanted = (document.without_expiring_fields(copy).text for copy in (Doc(found), doc))
             if found != wanted and not (found and entry in reclaimed):
                 faults[entry] = (doc, "lacks it" if found is None else "has a stale entry for it")
@@ -243,6 +251,7 @@ class EntryCheck:
         rows = {}
         for entry, (doc, fault) in faults.items():
             key = key_in(entry[1])
+            # Indexing a row that is in the wrong partition would not mend it.
             repairable = self.repair and (doc is None or belongs_in_shard(shard, doc))
             self._report(key, "index", f"{shard.prefix}{entry[0]} {fault}", repairable)
             if repairable:

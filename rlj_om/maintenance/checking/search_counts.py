@@ -23,12 +23,12 @@ class SearchState(NamedTuple):
     rows: int
     highest_document_id: int
     is_indexing: int
-    log_position: bytes | None
+    log_position: bytes | None  # where the table's change log stands
 
 
 def read_state(store: Store) -> Op[SearchState | None]:
     """Return the state of the RediSearch index, or None if the table has none or it is gone."""
-    if not store.all_rows_index:
+    if not store.all_rows_index:  # the name of the RediSearch index of every row, which is empty on plain Redis
         return None
     info = yield from search_index.index_info(store.server, store.all_rows_index)
     [position] = yield from run_on_shard(store.shards[0], [("HGET", store.home_prefix + keys.META, "log")])
@@ -55,7 +55,7 @@ def fault(store: Store, before: SearchState | None, scanned: int | None) -> Op[s
 
 def _count_rows(store: Store) -> Op[int]:
     """Return the number of rows, counting each once however often a scan gives it."""
-    with closing(SeenKeys(0)) as seen:
+    with closing(SeenKeys(in_memory=0)) as seen:  # it keeps the keys in a temporary file
         counter = ProgressCounter(None, "")
 
         def count(shard: Shard, row_keys: list[str]) -> Op[None]:

@@ -49,6 +49,8 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     differences.refuse_impossible("migrate")
     refuse_unfinished_rewrite(differences)
     yield from refuse_narrowing(store, differences)
+    # Every row is tried out only if the model allows fewer values than a field's recorded `domain`, or if the migration
+    # may break running programs: by forbidding a value, or by indexing a field that a validator derives from others.
     is_narrowing = any(stored.domain for _, stored in differences.comparison.narrowed)
     may_be_refused = not drop and (breaking.indexed_if_derived(differences) or breaking.removed_values(differences))
     derived: set[Names] = set()
@@ -83,6 +85,7 @@ def check_rows_can_be_upgraded(store: Store, comparison: SchemaComparison, count
 
 def refuse_unfinished_rewrite(differences: Differences) -> None:
     """Raise SchemaError if the migration has to change rows while a rewrite is unfinished."""
+    # The record has the id of a call to rewrite() until that has been through every row.
     if differences.record.rewriting_call_id and differences.has_row_work:
         raise SchemaError(
             f"A rewrite of {differences.table.name} is unfinished. Wait for rlj_om.rewrite(), or call it again if it "

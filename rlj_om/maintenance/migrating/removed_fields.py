@@ -64,7 +64,10 @@ def displaced(store: Store, table: Table) -> Op[list[RemovedField]]:
 
 
 def rewritten_away(store: Store, comparison: SchemaComparison) -> Op[list[RemovedField]]:
-    """Return the fields that neither the model nor any row has. An index keeps its field until it is dropped."""
+    """Return the recorded fields that the model lacks and no row holds, which the record can forget after a rewrite.
+
+    A field that an index reads is left out, since the record needs it until that index is dropped.
+    """
     indexes = store.record.indexes
     unindexed = [f for f in comparison.lacked if f.inner or not any(reads_field(index, f.stored) for index in indexes)]
     return _held_by_no_row(store, comparison, unindexed)

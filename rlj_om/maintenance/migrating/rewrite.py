@@ -93,6 +93,7 @@ class _Rewrite(Migration):
         if not self.catalog.tenant:
             return
         self.catalog.forget(self.table.prefix)
+        # Each change is followed by another look, since another process may have changed the record first.
         while store := (yield from self.catalog.load(self.table.prefix)):
             record = store.record
             # Skipping one that has begun would leave the rows in two forms.
@@ -135,6 +136,7 @@ class _Rewrite(Migration):
         """Raise QueryError if this rewrite has no name, and may be a finished one whose function has been edited."""
         has_begun = record.unfinished_rewrite_id and self._is_same_rewrite(record)
         recorded = (*record.rewrites, *record.unsure_rewrites)
+        # `origin` is the function's file and a digest of its source. It is empty if the caller gave a name.
         if self.origin and not has_begun and may_be_edited(self.function, recorded):
             # Beside its name, an unnamed rewrite is recorded as `file#source_digest` and as `name~inputs_digest`.
             earlier = [name for name in recorded if "#" not in name and "~" not in name]

@@ -40,8 +40,10 @@ def count_in_index(catalog: Catalog, spec: Spec, params: Params, shared: Snapsho
     [test] = full_text.searches_in(spec.where)
     search: TextSearch = params[full_text.parameter_of(test)]
     phrases = tuple(phrase for side in search.alternatives for phrase in (*side.wanted, *side.unwanted))
+    # Postings say which rows have a word. They cannot show a phrase of several words, or a row that has none of them.
     if not (phrases and search.needs_a_word and all(map(search.is_one_word, phrases))):
         return None
+    # One search that wants every word, even the excluded ones, so that all their postings are read.
     every_word = replace(search, alternatives=(Alternative(phrases),))
     store = yield from catalog.bind(spec.root.table)
     index = text_index(store, full_text.columns_of(test))

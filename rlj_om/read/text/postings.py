@@ -31,7 +31,11 @@ class ShardPostings(NamedTuple):
 
 
 def postings_parts(index: TextIndex, search: TextSearch) -> list[Part]:
-    """Return the parts that read the postings of each wanted word. Their labels count from 1."""
+    """Return the read script's requests, or parts, for the postings of each word of a search, in each field.
+
+    `search.words` has, for each phrase, each field's words. A part is labelled with its number, from 1, and the reply
+    lists its postings under that label.
+    """
     parts: list[Part] = []
     for fields in search.words:
         for field, words in enumerate(fields):

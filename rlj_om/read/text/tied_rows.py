@@ -33,8 +33,11 @@ class TiedRow(NamedTuple):
 
 def can_order_ties(store: Store, key: Column, search: TextSearch) -> bool:
     """Tell whether the index's keys give the order of this primary key, and no score is rounded above its bound."""
+    # A key's text does not give its order if a serializer has `reshaped` it, if it ignores case (`fold`), or if it is
+    # an enum whose rows are named after its members (`key_names`).
     is_spelt_plainly = key.kind in (kinds.INT, kinds.TEXT) and not (key.reshaped or key.path.fold)
-    # Only a sum of three or more fractions depends on the order in which it is taken.
+    # A score and its bound may add up the weighted fields in different orders. That can change the rounding only with
+    # three or more fields, and not if the weights are whole quarters, which floats hold exactly.
     has_exact_sums = len(search.fields) < 3 or all(field.weight % 0.25 == 0 for field in search.fields)
     return is_spelt_plainly and not store.record.key_names and has_exact_sums
 

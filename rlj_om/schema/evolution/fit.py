@@ -185,7 +185,7 @@ class SchemaComparison:
 
     @property
     def lacked(self) -> list[RemovedField]:
-        """Return the `removed` fields, and those that the models in dicts and unions lack."""
+        """Return the record's fields that the model lacks, also those of the models in its dicts and unions."""
         return [RemovedField(stored) for stored in self.removed] + [
             RemovedField(stored, inner.name)
             for field, stored in self.field_pairs

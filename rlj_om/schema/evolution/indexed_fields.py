@@ -30,7 +30,11 @@ def matches_fields(item: Index | Rule, fields: Fields, defaults: bool = True) ->
 
 
 def _path_matches(path: Path, by_names: dict[Names, StoredField], compare_defaults: bool) -> bool:
-    """Tell whether each step of a path is a stored field, and the last has the type that the path expects."""
+    """Tell whether each step of a path is a stored field, and the last has the type that the path expects.
+
+    A path's `defaults` are the JSON that it reads, at each step, in a row that lacks the field. With
+    `compare_defaults`, they must also be the record's, for each field that some rows may lack.
+    """
     names: Names = ()
     for step, default in zip(path.steps, path.defaults or ("null",) * len(path.steps), strict=True):
         if step == EACH:
@@ -42,7 +46,7 @@ def _path_matches(path: Path, by_names: dict[Names, StoredField], compare_defaul
         if compare_defaults and field.may_lack and default != indexed_default(field):
             return False
     last = by_names[names]
-    return expects_type(path, last.changing_to_type or last.type)
+    return expects_type(path, last.changing_to_type or last.type)  # during a migration, the new type counts
 
 
 def misses_older_rows(item: Index | Rule, fields: Fields) -> bool:

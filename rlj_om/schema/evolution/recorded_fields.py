@@ -33,6 +33,7 @@ def as_stored_field(field: DeclaredField, names: Names, sparse: bool) -> StoredF
         domain=field.domain,
         inner_defaults=field.inner_defaults,
     )
+    # This lists the model's defaults, by which a later field that reuses the name is told from this one.
     return reused_names.with_declaration(field, stored)
 
 
@@ -48,6 +49,7 @@ def initial_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) 
     fields = []
     for field in declared:
         parent = stored_names[field.names[:-1]]
+        # An index on one of the field's aliases, which is no other field's name, shows that the rows use that alias.
         indexed_aliases = (
             alias
             for alias in field.aliases
@@ -58,6 +60,7 @@ def initial_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) 
         names = stored_names[field.names] = (*parent, old_name if old_name and has_rows else field.names[-1])
         stored = as_stored_field(field, names, sparse=has_rows and not field.required)
         if field.required:
+            # "enforced" bars any program from storing a row without the field. Rows that are there already may lack it.
             stored = replace(stored, required="declared" if has_rows else "enforced")
         if old_name and not has_rows:
             stored = replace(stored, earlier_names=(old_name,))
@@ -75,6 +78,7 @@ def with_sparse(fields: Fields, lacked: Collection[StoredField]) -> Fields:
 
 def same_default(field: DeclaredField, stored: StoredField) -> bool:
     """Tell whether the model's default is the value of the rows that lack the field, if perhaps as a wider number."""
+    # Each is JSON, in which a decimal has quotes. It is empty if there is no default that is always the same.
     defaults = (field.default, stored.default)
     if field.type != stored.type and {field.type, stored.type} <= {"int", "float", "decimal"}:
         with suppress(InvalidOperation):
@@ -85,6 +89,7 @@ def same_default(field: DeclaredField, stored: StoredField) -> bool:
 def replaced_inner_defaults(field: DeclaredField, stored: StoredField) -> dict[str, str]:
     """Return the recorded defaults, by `Class.field`, for which the models in a dict or a union now have others."""
     replaced = dict(set(stored.inner_defaults) - set(field.inner_defaults))
+    # A field that has been removed or made required has lost its default, and not had it replaced.
     optional = domains.optional_inner_fields(field.annotated) if replaced else ()
     return {name: default for name, default in replaced.items() if name in optional}
 
@@ -113,14 +118,16 @@ def was_required_in_format_2(stored: StoredField) -> bool:
 
 
 def domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | None:
-    """Return what the rows may hold once this model has written some."""
-    # A domain describes the values that a field allows within its type, such as None or an enum's members.
+    """Return what the rows may hold once this model has written some, or None if the record does not know.
+
+    A domain describes the values that a field allows within its type, such as None or an enum's members.
+    """
     if stored.domain is None:
         return None
     wider = domains.union(stored.domain, field.domain)
-    # Otherwise a migration narrowed it, and only a migration may widen it again.
     if not stored.was_narrowed_by_migration:
         return wider
+    # The members and the None that a migration has ruled out may be allowed again only by a migration.
     # With `replaces_none`, models that allow no None read their default instead, so a None does no harm.
     nullable = wider.nullable if stored.replaces_none else stored.domain.nullable
     return replace(wider, nullable=nullable, members=stored.domain.members)

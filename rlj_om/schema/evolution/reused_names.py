@@ -3,7 +3,10 @@
 A migration marks each field that its model lacks. With `drop` the mark is `is_removed`, and any model that has the name
 is refused. Without `drop` it is `is_left_out`. The migration may then have been that of a rollback, or of a service
 that uses only some fields, so a model is refused only if it declares the field as no other has. The fields of the
-models in dicts and unions get the same marks.
+models in dicts and unions, the inner fields, get the same marks. Each is named as `Class.field`.
+
+A `field` is as the model declares it, and `stored` is as the table's record has it. A field is brought back if its
+`was` is its own name, by which the model says that it wants the old values.
 """
 
 from collections.abc import Iterator
@@ -24,7 +27,10 @@ def claims_values_of(field: DeclaredField, stored: StoredField) -> bool:
 
 
 def reuses_name(field: DeclaredField, stored: StoredField) -> bool:
-    """Tell whether a model's field may be another than the removed one whose name it has."""
+    """Tell whether a model's field may be a new one that only shares its name with a removed one.
+
+    One that was merely left out is taken for new if it has a wider type, or a default that no model has had for it.
+    """
     if claims_values_of(field, stored):
         return False
     has_new_default = field.type == stored.type and field.default not in (stored.default, *stored.other_defaults)
@@ -54,8 +60,9 @@ def added_inner_fields(field: DeclaredField, stored: StoredField) -> list[str]:
 def lacked_inner_fields(field: DeclaredField, stored: StoredField) -> list[InnerField]:
     """Return the recorded fields that the models in a field's dicts and unions no longer have."""
     lacked = [inner for inner in stored.inner_fields if inner.name not in field.inner_fields]
+    # A field counts only if its class is still there. A class that has gone may just have been renamed.
     classes = {model.__name__ for model in undescribed_models(field.annotated)} if lacked else set()
-    return [inner for inner in lacked if class_of_inner_field(inner.name) in classes]  # it may have been renamed
+    return [inner for inner in lacked if class_of_inner_field(inner.name) in classes]
 
 
 def class_of_inner_field(name: str) -> str:
@@ -85,7 +92,10 @@ def with_declaration(field: DeclaredField, stored: StoredField) -> StoredField:
 
 
 def kept_by_migration(field: DeclaredField, stored: StoredField, drop: bool) -> StoredField:
-    """Return a field that a migration's model has, with marks on those that its dicts and unions lack."""
+    """Return the record's entry, after a migration, for a field that the model has.
+
+    It and the inner fields that the model has are no longer left out. The inner fields that the model lacks are marked.
+    """
     lacked = lacked_inner_fields(field, stored)
     inner_fields = [
         marked(inner, drop) if inner in lacked else replace(inner, is_left_out=False) for inner in stored.inner_fields

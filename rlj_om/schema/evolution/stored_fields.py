@@ -103,7 +103,11 @@ def declared_fields(table: Table) -> list[DeclaredField]:
 
 
 def _refuse_renaming_within(table: Table, names: Names, inner: dict[str, FieldInfo]) -> None:
-    """Raise SchemaError for a `was` that no migration could follow, since the old values would be passed over."""
+    """Raise SchemaError if a model inside the field at `names`, as in a dict or a union, renames a field with `was`.
+
+    No migration could follow that, so the old values would be passed over. `inner` has those models' fields, by
+    `Class.field`. A `was` that is the field's own name renames nothing, and is allowed.
+    """
     for member, info in inner.items():
         if (was := options_of(info).was) and was != member.rpartition(".")[2]:
             raise SchemaError(
