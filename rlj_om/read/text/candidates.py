@@ -98,6 +98,7 @@ class Candidates:
 
     def choose_first(self, snapshot: Snapshot, wanted: int) -> Op[None]:
         """Set `first`, the batch to begin with."""
+        # If the rows have all come with their postings, there is nothing to save by taking fewer.
         self.first: Batch = yield from self._batch(snapshot, math.inf, math.inf if self.documents else wanted)
         if not all(shard.is_exact for shard in self._shards):  # other libraries' rows have no postings
             self.first.parts[:0] = self._index.store.foreign_rows()

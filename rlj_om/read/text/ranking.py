@@ -142,7 +142,11 @@ def _score_to_beat(test: Test, search: TextSearch, held: Sequence[Row], needed: 
 
 
 def _rows_before_ties(test: Test, search: TextSearch, root: ReadStep, held: Sequence[Row], batch: Batch) -> int:
-    """Count the results so far that sort before every row which is yet to be read, where the next of those tie."""
+    """Count the results so far, `held`, that sort before every row which is yet to be read.
+
+    The next unread rows, `batch.ties_left`, share the bound `batch.lowest` and come in the order of their keys. Return
+    0 if the next bound below theirs, `best_below`, is so close that rounding could put its row first.
+    """
     if batch.best_below is not None and batch.best_below >= batch.lowest / _ROUNDING:
         return 0
     rows = [row[0] for row in held]
