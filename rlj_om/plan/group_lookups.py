@@ -4,7 +4,9 @@ Such a condition equates a column with a subquery on other columns of the same r
 written, every row has to be read to be tested. The forms here work the subquery out first, and then look the rows up.
 
 A `Spec` is a query's clauses. A `Source` is a table or an alias as a query names it. A `Scalar` is a subquery that
-gives one value, and a `ValueSet` one that lists the values of a column.
+gives one value, and a `ValueSet` one that lists the values of a column. A `many` column is, or is inside, a list, and
+one whose path has `fold` compares regardless of case. `source.counterpart(column)` is the same field under another
+alias of its table. `rejects_null` tells whether a condition cannot hold where a column is NULL.
 """
 
 from __future__ import annotations
@@ -53,7 +55,10 @@ class GroupListing(NamedTuple):
 
 
 def _picked_by_subquery(condition: Predicate) -> tuple[Column, Scalar] | None:
-    """Return the two sides of an equality of a column with a subquery that names just that column's row."""
+    """Return the column and the subquery of `column == (select ...)`, or None for any other condition.
+
+    The subquery must be correlated with the column's own row, and with no other outer row.
+    """
     match condition:
         case Compare("==", Column() as column, Scalar() as query) | Compare(
             "==", Scalar() as query, Column() as column
@@ -64,7 +69,10 @@ def _picked_by_subquery(condition: Predicate) -> tuple[Column, Scalar] | None:
 
 
 def _has_one_spelling(column: Column | Source) -> bool:
-    """Tell whether no function could tell a column's equal values apart, as one could 1.0 and 1.00."""
+    """Tell whether a column's equal values are always identical, so that any one of them can stand for the others.
+
+    That is not so of 1.0 and 1.00, or of texts that differ only in case, which a function could tell apart.
+    """
     if not isinstance(column, Column) or column.many:
         return False
     return column.kind in _KINDS_WITH_ONE_SPELLING and not column.path.fold
@@ -98,6 +106,7 @@ def with_extremes(spec: Spec) -> Spec:
     """
 
     def changed(condition: Predicate) -> Predicate | None:
+        """Return the equality for a `not exists` on one table with no grouping or paging, if it has one."""
         match condition:
             case Not(Exists(others)) if others.plain and not others.joins:
                 return _as_equal_to_extreme(others, spec)
@@ -142,7 +151,11 @@ def _sources_named(spec: Spec) -> set[Source]:
 
 
 def _as_equal_to_extreme(others: Spec, spec: Spec) -> Predicate | None:
-    """Return the equality that holds just where a subquery is empty, if it asks for the rows beyond this one."""
+    """Return `row.at == (select max(at) ...)` in place of `not exists(others)`, or None if they might differ.
+
+    `others` must read the outer row's own table, with only equalities of like fields, which make the group, and one
+    strict comparison, such as `other.at > row.at`. With `<` the result has `min`. `spec` is the outer query.
+    """
     where, outer = conjuncts(others.where), sources_in(others.where) - {others.root}
     links = join_comparisons(others.root, where)
     beyond = [link for link in links if link.op != "=="]
@@ -155,7 +168,7 @@ def _as_equal_to_extreme(others: Spec, spec: Spec) -> Predicate | None:
     for _, _, inner, column in links:
         if not (isinstance(inner, Column) and source.counterpart(inner) is column and _is_never_null(column, spec)):
             return None
-        if column.many or column.kind is kinds.FLOAT or not column.kind.token:
+        if column.many or column.kind is kinds.FLOAT or not column.kind.token:  # with no token, it has no index
             return None
     assert isinstance(own, Column)
     same_group = tuple(test for test in where if test is not comparison)
@@ -177,7 +190,11 @@ def with_subqueries_on_parents(spec: Spec) -> Spec:
 
 
 def _on_parents(condition: Predicate, known: Sequence[Predicate]) -> Predicate | None:
-    """Return a condition with the primary keys that are `known` to equal its subquery's columns, if each has one."""
+    """Return `column == (select ...)` with its subquery naming parents' primary keys in place of the row's columns.
+
+    The `known` conditions say which are equal, as `order.client == client.id` does. Return None for any other kind of
+    condition, or if the subquery would still name the column's own row.
+    """
     if not (picked := _picked_by_subquery(condition)):
         return None
     column, query = picked
@@ -192,9 +209,11 @@ def _on_parents(condition: Predicate, known: Sequence[Predicate]) -> Predicate |
 
 
 def with_listed_picks(spec: Spec) -> Iterator[GroupListing]:
-    """Yield the query with `key in (select ...)` for a subquery that picks rows in each group.
+    """Yield forms of the query in which `at == (select max(at) ...)`, or the like, becomes `key in (select ...)`.
 
-    The groups are by the columns that the subquery names, or by those and the ones that the query holds fixed.
+    The new subquery goes through the groups, and lists the primary keys of the rows picked in each. The groups are by
+    the columns that the old one names. A first form also groups by those that the query holds to given values, since
+    an index may begin with them.
     """
     required = _required_conditions(spec)
     for condition in required:
@@ -217,7 +236,10 @@ def with_listed_picks(spec: Spec) -> Iterator[GroupListing]:
 
 
 def _is_null_without(query: Scalar, column: Column) -> bool:
-    """Tell whether a subquery gives NULL wherever an outer column is NULL, because it then has no rows."""
+    """Tell whether a subquery gives NULL wherever an outer column is NULL, because it then has no rows.
+
+    Of no rows, a plain column, MIN and MAX give NULL. Another aggregate may not, as COUNT gives 0.
+    """
     result = query.spec.column
     is_extreme = isinstance(result, Aggregate) and result.function in (aggregates.MIN, aggregates.MAX)
     return (is_extreme or not query.spec.grouped) and any(rejects_null(test, column) for test in query.spec.where)
@@ -226,7 +248,8 @@ def _is_null_without(query: Scalar, column: Column) -> bool:
 def _keys_picked(column: Column, query: Scalar, group: Sequence[Column], filters: tuple[Predicate, ...]) -> ValueSet:
     """Return the subquery that goes from each group that passes the filters to the keys of the rows picked in it.
 
-    It tells the first table's rows apart only by their groups, so an index's distinct values can stand for them.
+    It joins the table to itself: `select distinct rows.key from groups join rows on <same group> and rows.column ==
+    <query>`. Of `groups` it reads only the group's columns, so an index's distinct values can stand for those rows.
     """
     source = column.source
     groups, rows = Source(source.table, f"groups of {source.name}"), Source(source.table, source.name)
