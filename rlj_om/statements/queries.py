@@ -143,7 +143,10 @@ def sizes(models: Iterable[Any], snapshot: OptionalSnapshot) -> Op[dict[Any, flo
 
 
 def rows_at_start(queries: Sequence[Rows[Any]], snapshot: OptionalSnapshot) -> Op[list[float | None]]:
-    """Return about how many rows the best index of each query names, where that can be told. It only guides a plan."""
+    """Estimate how many rows each query would begin by fetching, through its best index, or None where it cannot tell.
+
+    No row is read. The figures only guide the choice of which table to read first.
+    """
     assert snapshot
     catalogs, bound = zip(*(query._bound_query() for query in queries), strict=True)
     return estimating.rows_at_start(catalogs[0], bound, snapshot)
@@ -201,7 +204,10 @@ def most_groups_to_seek(table_size: float) -> int:
 def _has_too_many_groups_to_seek(
     query: Rows[Any], columns: tuple[nodes.Term, ...], snapshot: OptionalSnapshot
 ) -> Op[bool]:
-    """Tell whether reading a query's rows costs less than a seek for each group. It lists only enough to tell."""
+    """Tell whether a query has so many groups by `columns` that reading its rows costs less than a seek for each.
+
+    It lists the groups, and stops at one more than are worth seeking.
+    """
     [table_size] = (yield from sizes([query._spec.root.table.model], snapshot)).values()
     most_groups = most_groups_to_seek(table_size)
     catalog, bound = query.limit(most_groups + 1)._bound_query(group=columns, select=columns)

@@ -61,6 +61,7 @@ class TableColumn:
         """Whether its type, a foreign key, a rollup or its place in an index suggests that many rows share a value."""
         python = table_of(self.table.model).source.column(*self.path).type.python
         has_few_values = self.type.kind in ("bool", "date") or (isinstance(python, type) and issubclass(python, Enum))
+        # One groups by a rollup's fields, and the fields before an index's last are those within which it sorts.
         leading_fields = [*(by for by, _ in self.table.rollups), *(paths[:-1] for paths in self.table.compound_indexes)]
         return has_few_values or bool(self.parent) or any(self.path in paths for paths in leading_fields)
 
@@ -104,7 +105,7 @@ class ModelTable:
 
     @cached_property
     def compound_indexes(self) -> list[list[tuple[str, ...]]]:
-        """The paths of the fields in each index of several, which a composite primary key also is."""
+        """For each index on several fields, the paths of those fields in order. A composite primary key is one."""
         table = table_of(self.model)
         declared = [[path.steps for path in index.paths] for index in table.meta_indexes if index.form == "compound"]
         return [*declared, [(name,) for name in table.key.names]] if len(table.key.names) > 1 else declared
@@ -129,7 +130,11 @@ class ModelTable:
         return False
 
     def has_totals(self, by: Collection[TableColumn], summed: Collection[TableColumn]) -> bool:
-        """Say whether an index or a rollup has all that the counts and sums of groups by some columns need."""
+        """Say whether the counts of groups `by` some columns, and their sums of `summed`, can be had without the rows.
+
+        A rollup (stored totals by group) will do if it groups by at least those columns and has the sums. An index that
+        begins with just those columns gives only counts, and so the sums of no other column.
+        """
         grouping, needed = {column.path for column in by}, {column.path for column in (*by, *summed)}
         if any(grouping <= own_by and needed <= own_by | own_summed for own_by, own_summed in self.rollups):
             return True

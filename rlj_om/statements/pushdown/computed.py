@@ -2,6 +2,9 @@
 
 In `created > (select max(created) from topic) - 7`, the subquery's read goes first. SQLite then gives the bound, and
 only the rows above it are read. The statement works the bound out again, so it has to come out the same both times.
+
+A core is one SELECT of a compound statement, and a read is the query that fetches a table's rows from Redis for SQLite.
+A source is an item of FROM. A row is padded if an outer join has put NULLs in the place of a source.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -102,7 +105,10 @@ class Comparison(NamedTuple):
 def computed_filters(
     condition: Expression, core: SelectCore, sources: list[FromSource], reads: Reads
 ) -> Iterator[ComputedFilter]:
-    """Yield the filters that a core's condition puts on the reads of these sources, whose rows may be dropped by it."""
+    """Yield the filters that follow from one of a core's conditions.
+
+    `sources` are those whose rows may be dropped where the condition fails. Only their reads are filtered.
+    """
     for comparison in _comparisons(condition, core):
         if comparison.column.source in sources:
             yield from filters_for(comparison, reads)
@@ -111,25 +117,31 @@ def computed_filters(
 def filters_for(comparison: Comparison, reads: Reads) -> Iterator[ComputedFilter]:
     """Yield a filter for each read that gives a compared column, if the values can be worked out before that read."""
     column, operator, values = comparison
-    is_linked = operator == "=" and len(values) == 1 and _is_column_of_a_read(values[0], column.type, reads)
-    if is_linked or not all(computed_values.can_convert(each.type, operator, column.type) for each in values):
+    # A plain join needs no computed filter: the other read's keys narrow this one already.
+    is_plain_join = operator == "=" and len(values) == 1 and _is_column_of_a_read(values[0], column.type, reads)
+    if is_plain_join or not all(computed_values.can_convert(each.type, operator, column.type) for each in values):
         return
     parts = [part for each in values for part in each.parts()]
     if not (_is_self_contained(parts, values) and all(_is_repeatable(part, reads) for part in parts)):
         return
     if any(each.type is not column.type for each in values):
+        # SQLite would then match texts, such as '05' with 5, that a lookup of the values' own text would miss.
         if column.type.kind == "text" and computed_values.makes_numbers_of_text(_results_in(parts, values)):
             return
         if column.type is types.DATETIME:  # as text, '2026-03-04' is less than that day's midnight
             operator = _INCLUSIVE.get(operator, operator)
     needs = {part for part in parts if isinstance(part, FromSource) and part in reads}
+    # The column may be a subquery's. The targets are then the columns inside it to which the test can be moved.
     for target in narrowable_origins(column):
         if target.source in reads and target.source not in needs and target in reads[target.source].narrowable_columns:
             yield ComputedFilter(target, operator, values, needs)
 
 
 def _results_in(parts: list[Any], values: list[Values]) -> Iterator[Expression]:
-    """Yield the expressions from which some values may have their affinity."""
+    """Yield every expression whose SQLite affinity the values might inherit.
+
+    Those are the values' own expressions, and the results of each SELECT or VALUES among their `parts`.
+    """
     yield from (each.node for each in values if each.position is None)
     for core in (part for part in parts if isinstance(part, SelectCore)):
         yield from (result.node for result in core.results)
@@ -137,7 +149,7 @@ def _results_in(parts: list[Any], values: list[Values]) -> Iterator[Expression]:
 
 
 def _comparisons(node: Expression, core: SelectCore) -> Iterator[Comparison]:
-    """Yield each column that one of a core's conditions compares with other values than constants."""
+    """Yield the comparisons that must hold if a condition does, each of a column with values that are not constants."""
     match node:
         case nodes.ComparisonOperation(operator, left, right) if operator != "!=":
             yield from _comparison(left, operator, right, core)
@@ -148,10 +160,11 @@ def _comparisons(node: Expression, core: SelectCore) -> Iterator[Comparison]:
         case nodes.Membership(subject, [nodes.SubqueryRows(select) as rows]):
             for position, column in listed_columns(subject, select):
                 yield Comparison(column, "=", [Values(rows, position=position)])
+        # A grouped subquery may give a row although its WHERE passes none. One with a model's table is not followed.
         case nodes.ExistsSubquery(Select([inner])) if not (inner.grouped or any(s.table for s in inner.sources)):
             for part in conjuncts(inner.where):  # an outer row counts only if the subquery has a row for it
                 yield from _comparisons(part, inner)
-        case nodes.Disjunction(parts):
+        case nodes.Disjunction(parts):  # `a = x or a = y` gives `a in (x, y)`, if every arm equates that column
             first, *others = [{c: values for c, op, values in _comparisons(part, core) if op == "="} for part in parts]
             for column, values in first.items():
                 if all(column in other for other in others):
@@ -167,11 +180,14 @@ def listed_columns(subject: Expression, select: Select) -> list[tuple[int, Sourc
 
 
 def _comparison(subject: Expression, operator: str, other: Expression, core: SelectCore) -> Iterator[Comparison]:
-    """Yield the subject's columns, if `other` is one value or row from subqueries, or one for each row of a source."""
+    """Yield the comparisons for `subject <operator> other`, if SQLite can list the values of `other` beforehand.
+
+    It can where `other` comes from subqueries that name no outer row, or is worked out from each row of one source.
+    """
     column, sources = column_of(subject), list(outer_sources(other))
     if isinstance(subject, nodes.RowValue) and isinstance(other, nodes.ScalarSubquery):
         for position, part in listed_columns(subject, other.select):
-            if operator == "=" or position == 0:  # the later values only settle ties
+            if operator == "=" or position == 0:  # `(a, b) < (x, y)` implies only `a <= x`
                 yield Comparison(part, _INCLUSIVE.get(operator, operator), [Values(other, position=position)])
     elif column and has_subquery(other):
         if not sources:

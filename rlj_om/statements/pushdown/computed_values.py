@@ -2,6 +2,10 @@
 
 They may be of another type than the field, or of none that is known, as those of `json_each` are. Finding too many rows
 does no harm, since SQLite makes the comparison again.
+
+Of a SqlType, `declared` is its column's type in SQLite, and `restore` turns SQLite's value into the field's. It has a
+`key` function if SQLite's values do not compare rightly as they are (a Decimal is text there), and a `collation` if it
+is text that ignores case. The kind "any" is that of a value whose type is not known.
 """
 
 import re
@@ -34,7 +38,10 @@ def can_convert(value_type: SqlType, operator: str, field_type: SqlType) -> bool
 
 
 def makes_numbers_of_text(results: Iterable[Expression]) -> bool:
-    """Say whether any of these has an affinity by which SQLite may take the texts '5' and '05' for equal."""
+    """Say whether SQLite may turn a text into a number to compare it with any of these expressions.
+
+    It does for a column or a cast that is not of text. Both '5' and '05' then equal 5, and a lookup would miss one.
+    """
 
     def is_text(node: Expression) -> bool:
         if isinstance(node, nodes.Cast):
@@ -45,10 +52,14 @@ def makes_numbers_of_text(results: Iterable[Expression]) -> bool:
 
 
 def field_values(values: set[Any], operator: str, field_type: SqlType) -> set[Any] | None:
-    """Return the field's values to look up or, for a range, its loosest bound. None if they cannot be told."""
+    """Convert SQLite's values to a field's: those to look up for `=`, or for a range just the loosest bound.
+
+    An empty set means that no row can match. None means that the values cannot safely narrow the read.
+    """
     values = values - {None}
     if operator == "=":
         values = {_with_affinity(value, field_type) for value in values} - {None}
+    # SQLite has its own rules for comparing a number with a text, which the query would not follow.
     classes = set(map(type, values))
     if field_type in _PLAIN_NUMBERS and not classes <= {int, float}:
         return None
@@ -63,7 +74,10 @@ def field_values(values: set[Any], operator: str, field_type: SqlType) -> set[An
 
 
 def _with_affinity(value: Any, field_type: SqlType) -> Any:
-    """Convert between an integer and its text, as a column's affinity may. A word equals no integer, and gives None."""
+    """Convert a value as SQLite may before comparing it with a field: '5' to 5 for an integer, and 5 to '5' for a text.
+
+    A text that can equal no integer, such as 'abc', gives None. One that might, such as '5.0', is returned as it is.
+    """
     if field_type is types.INT and type(value) is str:
         if _WHOLE_NUMBER.fullmatch(value):
             return int(value)
@@ -83,7 +97,11 @@ def _restored(values: set[Any], field_type: SqlType) -> set[Any]:
 
 
 def _is_written_as_stored(text: Any, value: Any, field_type: SqlType) -> bool:
-    """Say whether a date's text sorts among the stored ones as its value does, unlike '20260304' or '2026-03-04T09'."""
+    """Say whether a bound's text, which was parsed to `value`, is spelt as the field's values are in SQLite.
+
+    SQLite compares dates as text, so '20260304' or '2026-03-04T09' would not sort where its value does. For a field
+    that is no date or datetime, the answer is always yes.
+    """
     if isinstance(value, datetime) and not value.tzinfo:
         return value.isoformat(" ", "microseconds").startswith(text)
     return field_type.kind not in ("date", "datetime") or str(value) == text

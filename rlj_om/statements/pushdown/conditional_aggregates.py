@@ -28,9 +28,9 @@ def filtered_argument(call: nodes.FunctionCall) -> Expression:
 def as_case(node: Expression) -> CaseExpression | None:
     """Return a CASE, an `iif` or a test as a CASE whose WHENs are whole conditions. Return None for anything else."""
     match node:
-        case CaseExpression(None):
+        case CaseExpression(None):  # `CASE WHEN a = 1 ...`
             return node
-        case CaseExpression(Expression() as base, whens):
+        case CaseExpression(Expression() as base, whens):  # `CASE a WHEN 1 ...`
             tests: list[Expression] = [nodes.ComparisonOperation("=", base, when, type=types.INT) for when in whens]
             return replace(node, base=None, whens=tests)
         case nodes.FunctionCall("iif", [test, if_true, otherwise]):

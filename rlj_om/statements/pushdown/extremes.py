@@ -3,6 +3,9 @@
 That is so in `(meter, at) in (select meter, max(at) ... group by meter)`, and in a join to such a subquery. Either
 implies `at = (select max(at) ... where meter = reading.meter)`, by which the planner looks the rows up. Each column's
 values alone would let through every row of a group whose `at` is the latest of some other group.
+
+A core is one SELECT of a compound statement, and a read is the query that fetches a table's rows from Redis for SQLite.
+Where a match is not safe or not worth using, `require` raises a QueryError, and the table's read stays as it is.
 """
 
 from collections.abc import Iterator
@@ -33,7 +36,10 @@ class ExtremeMatch(NamedTuple):
 
 
 def find(select: Select) -> list[ExtremeMatch]:
-    """List a statement's matches with extremes. This comes before its grouped SELECTs are replaced by reads."""
+    """List the tables of a statement whose rows must match a grouped subquery's keys and its `max` or `min`.
+
+    Call this before the grouped SELECTs are replaced by reads, which takes their GROUP BY and aggregates away.
+    """
     found = []
     for core in (item for item in walk(select) if isinstance(item, SelectCore)):
         for (source, subquery), columns in _equated_with_results(core).items():
@@ -43,10 +49,12 @@ def find(select: Select) -> list[ExtremeMatch]:
 
 
 def add_to_reads(matches: list[ExtremeMatch], pushdown: Pushdown) -> None:
-    """Give each table's read its narrower query, if the planner makes the groups."""
+    """Attach each match's narrower query to its table's read. The loader uses it if the groups prove to be few."""
     for source, grouped, query, compared in matches:
         [groups] = grouped.sources
-        if source.table and {source, groups} <= pushdown.reads.keys() and not grouped.grouped:
+        # The subquery then just selects from a read of the groups, whose number of rows tells how many they are.
+        planner_makes_groups = groups in pushdown.reads and not grouped.grouped
+        if source.table and source in pushdown.reads and planner_makes_groups:
             pushdown.reads[source].at_extremes = RowsAtExtremes(query, groups, compared)
 
 
@@ -56,13 +64,17 @@ def _equated_with_results(core: SelectCore) -> dict[tuple[FromSource, Select], _
     found: dict[tuple[FromSource, Select, Any], _ColumnsByPosition] = {}
     for condition in source_conditions(core):
         for column, subquery, position, reader in _equal_results(condition.node):
-            if column.source in condition.sources and column.source.table:
+            is_filtered_by_it = column.source in condition.sources  # not so for the left side of a LEFT JOIN's ON
+            if is_filtered_by_it and column.source.table:
                 found.setdefault((column.source, subquery, reader), {})[position] = column
     return {(source, subquery): columns for (source, subquery, _), columns in found.items()}
 
 
 def _equal_results(node: nodes.Expression) -> Iterator[tuple[SourceColumn, Select, int, Any]]:
-    """Yield each column that a condition equates with a subquery's result, that result's place, and what reads it."""
+    """Yield (column, subquery, position, reader) for each column that a condition equates with a subquery's result.
+
+    `position` is that result's. `reader` is the IN or the item of FROM through which the subquery is used.
+    """
     match node:
         case nodes.Membership(subject, [nodes.SubqueryRows(select)]):
             yield from ((column, select, position, node) for position, column in listed_columns(subject, select))
@@ -73,13 +85,18 @@ def _equal_results(node: nodes.Expression) -> Iterator[tuple[SourceColumn, Selec
 
 
 def _match(source: FromSource, subquery: Select, columns: _ColumnsByPosition) -> ExtremeMatch:
-    """Return the match of a table with a subquery's extremes. Both tables need an index in each group's order."""
+    """Build the query for a table's rows that have their group's `max` or `min` in a subquery, or raise QueryError.
+
+    `columns` must equal all of the subquery's group keys and one such aggregate. Both tables need an index on the keys
+    and then the compared field, so that each group takes one seek.
+    """
     core = subquery.cores[0]
     require(core.group and len(core.sources) == 1 and not (subquery.operators or outer_sources(subquery)))
     equal = [(core.results[position].node, column) for position, column in columns.items()]
     require(all(result.type is column.type for result, column in equal))
     keys = {key: column for result, column in equal if (key := column_of(result))}
-    require(set(keys) == set(map(column_of, core.group)) and not any(key.type.key for key in keys))
+    require(set(keys) == set(map(column_of, core.group)))
+    require(not any(key.type.key for key in keys))  # such a type has equal values that are spelt apart, as 1.0 and 1.00
     extremes = [(result, column) for result, column in equal if result in core.aggregates]
     require(extremes)
     call, compared = extremes[0]

@@ -2,6 +2,9 @@
 
 SQLite is given a superset of the rows that count, and applies every condition itself. A table is read through the
 conditions on it alone, and through the keys of the tables that it is joined to.
+
+A core is one SELECT of a compound statement, and a read is the query that fetches a table's rows from Redis for SQLite.
+To narrow a read is to keep it to fewer rows. In a join, the supplier is the column whose values narrow the target.
 """
 
 from collections.abc import Iterable, Iterator
@@ -140,6 +143,8 @@ def _recursion_in(step: SelectCore, rows_so_far: FromSource) -> Recursion | None
     ]
     for earlier, found_by in joins:
         if earlier.source is rows_so_far and found_by.source.table:
+            # The table's column for each column that a join makes identical to it. With a `type.key`, equal values
+            # may be spelt apart, as 1.0 and 1.00 are.
             copies = {b: a for a, b in joins if a.source is found_by.source and a.type is b.type and not a.type.key}
             if recursion := recursion_by(earlier, found_by, required, copies):
                 return recursion
@@ -157,7 +162,7 @@ def _supplying_column(column: SourceColumn, reads: dict[FromSource, RedisRead]) 
 
 
 def _add_transitive_links(links: list[KeyLink]) -> None:
-    """Let each supplier also narrow whatever its target would, by the same column."""
+    """Add to the list a link from column A to C wherever A narrows B and B narrows C, so C need not wait for B."""
     for link in links:  # the loop also visits the links that it adds
         onward = [
             KeyLink(link.supplier, other.target, link.matches_null and other.matches_null)
@@ -202,7 +207,10 @@ def source_conditions(core: SelectCore) -> Iterator[_SourceCondition]:
 
 
 def _required_conditions(condition: Expression | None) -> Iterator[Expression]:
-    """Yield a condition's conjuncts, and what all the arms of an OR among them have in common. Rows are taken apart."""
+    """Yield tests that must hold if a condition does: its conjuncts, and what all the arms of an OR have in common.
+
+    A test of row values, such as `(a, b) = (1, 2)`, is given as tests of single values.
+    """
     for node in conjuncts(condition):
         for required in (node, *queries.in_every_arm(node)):
             yield from implied_tests(required)
@@ -348,7 +356,11 @@ def _tested_columns(core: SelectCore) -> _ColumnPairs:
 
 
 def _narrow_matched_results(compound: Select, pushdown: Pushdown, links: list[KeyLink]) -> None:
-    """Let the cores of an EXCEPT or INTERSECT narrow each other: add to `links`, or else a computed filter."""
+    """Let the cores of an EXCEPT or INTERSECT narrow each other's reads.
+
+    Where the supplying result is a plain field, this adds to `links`. Otherwise it adds a computed filter, for which
+    SQLite runs the supplying core first. That cannot find NULLs, which these operators take for equal.
+    """
     has_two_cores = len(compound.cores) == 2  # a third might bring a collation
     for supplying, position, target in _matched_results(compound):
         supplier, matches_null = _result_field(compound, supplying, position), _may_be_null(target)
@@ -360,7 +372,7 @@ def _narrow_matched_results(compound: Select, pushdown: Pushdown, links: list[Ke
 
 
 def _matched_results(select: Select) -> Iterator[tuple[SelectCore, int, SourceColumn]]:
-    """Yield each field that EXCEPT or INTERSECT matches with another core's result, after that core and its position.
+    """Yield (core, position, field) for each field whose rows count only if they match that result of that core.
 
     A later core's row counts only if the first core has it, and the reverse holds for INTERSECT.
     """
@@ -372,7 +384,7 @@ def _matched_results(select: Select) -> Iterator[tuple[SelectCore, int, SourceCo
     for position in range(len(select.types)):
         for supplying, core in pairs:
             target = _result_field(select, core, position)
-            if target and not target.type.key:  # with a key, the compound may take different values for equal
+            if target and not target.type.key:  # with a key function, values that are spelt apart may be equal
                 yield supplying, position, target
 
 

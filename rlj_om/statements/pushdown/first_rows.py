@@ -95,7 +95,7 @@ def _upper_bounds(node: Expression, sources: list[FromSource]) -> Iterator[tuple
 
 def _keep_first_of_each_group(place: SourceColumn, greatest: Expression, pushdown: Pushdown) -> None:
     """Limit the read that a subquery's `row_number()` numbers, given that only the lowest numbers are kept."""
-    select = origins.only_reader_of(place.source)
+    select = origins.unshared_select_of(place.source)
     if not select or select.operators or select.limit:
         return
     [core] = select.cores
@@ -130,7 +130,7 @@ def _keep_rows_with_extremes(core: SelectCore, wanted: WantedRows | None, pushdo
     if core.group:
         group = [_equal_column(node, source, core) for node in core.group]
         is_page_by_keys = wanted and wanted.order and column_of(wanted.order[0].node) in group
-        require(not is_page_by_keys)  # a trial reads the first groups alone
+        require(not is_page_by_keys)  # `first_trial` does better, by reading only the first groups
         _seek_first_rows(core, group, row, pushdown)
     else:
         require(_sorted_source(row.order) is source)

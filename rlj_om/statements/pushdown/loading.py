@@ -108,18 +108,24 @@ class TableLoader:
             yield from self._load(self._at_extremes(read), snapshot)
 
     def _at_extremes(self, read: RedisRead) -> RedisRead:
-        """Return a read kept to the rows that have their group's extreme, if those groups have proved to be few."""
+        """Return a read narrowed to the rows that have their group's `max` or `min`, or else the read as it is.
+
+        A read has `at_extremes` under a test like `(meter, at) in (select meter, max(at) ... group by meter)`. The
+        narrower query takes a seek for each group, so it is used only if the groups are already read, and are few.
+        """
         if not read.at_extremes or read.first_rows or read.recursion:
             return read
         query, groups, compared = read.at_extremes
         if not 0 < self._rows_fetched[groups] <= queries.most_groups_to_seek(self.sizes.get(read.models[0], 0)):
             return read
-        if not read.narrowable_columns[compared].leads_an_index:  # each of its values would be sought in every group
+        # A key filter on the compared column would then have each of its values sought in every group.
+        if not read.narrowable_columns[compared].leads_an_index:
             self._unwanted_targets.add(compared)
         return replace(read, query=read.query.where(*queries.conditions_of(query)), filtered=True)
 
     def _measure_filtered_reads(self, snapshot: queries.OptionalSnapshot) -> Op[None]:
         """Ask how many rows each filtered table has, if there are several to start from. A guess is often far out."""
+        # `selectivity` is the guessed share of the table to fetch. It is below 1 if an index serves some condition.
         reads = [read for read in self._waiting if read.selectivity < 1 and read.source.table and not read.recursion]
         if len(reads) > 1 and min(map(self._estimated_rows, reads)) >= _ROWS_WORTH_MEASURING:
             sizes = yield from queries.rows_at_start([r.query.select(*r.fields.values()) for r in reads], snapshot)
@@ -293,6 +299,7 @@ class TableLoader:
             if passing.result >= read.rows_to_pass:
                 return
             self.database.execute(f"DELETE FROM {self.names[read.source]}")
+            # Each batch starts again from the first row. Once batches grow too long this is None, and all are read.
             rows = paging.next_batch(first_batch, batch.first_rows.most, passing.result / read.rows_to_pass)
             batch = replace(read, first_rows=read.first_rows._replace(most=rows) if rows else None)
 

@@ -24,7 +24,7 @@ def select_of(source: FromSource) -> Select | None:
     return source.common_table.select if source.common_table else source.select
 
 
-def only_reader_of(source: FromSource) -> Select | None:
+def unshared_select_of(source: FromSource) -> Select | None:
     """Return the SELECT that gives a source's rows, if nothing else reads them."""
     return None if source.common_table and source.common_table.uses > 1 else select_of(source)
 
@@ -65,7 +65,7 @@ def narrowable_origins(column: SourceColumn) -> list[SourceColumn]:
 
     A compound has one for each of its cores.
     """
-    select = only_reader_of(column.source)
+    select = unshared_select_of(column.source)
     if not select:
         return [column]
     position = column.source.columns.index(column)
@@ -77,7 +77,7 @@ def sole_origin(column: SourceColumn | None, core: SelectCore) -> SourceColumn |
     """Return the field from whose rows each of a core's rows gets this column, if they may be narrowed by any test."""
     if not (column and is_never_padded(column.source, core)):
         return None
-    select = only_reader_of(column.source)
+    select = unshared_select_of(column.source)
     if not select:
         return column if column.table_column else None
     [inner, *others] = select.cores

@@ -29,7 +29,10 @@ def make_left_joins_inner(select: Select) -> None:
 
 
 def keeps_only_padded_rows(core: SelectCore, source: FromSource) -> bool:
-    """Say whether a source is left-joined, and WHERE wants NULL in a column that none of its matches has NULL in."""
+    """Say whether a SELECT keeps only the rows for which a LEFT JOIN found no match in this source.
+
+    That is so in `a left join b on b.a = a.id where b.id is null`: WHERE wants NULL where no match can have it.
+    """
     if source.join != "LEFT" or not has_simple_joins(core):
         return False
     for node in conjuncts(core.where):
@@ -42,7 +45,8 @@ def keeps_only_padded_rows(core: SelectCore, source: FromSource) -> bool:
 
 def is_never_null_under(column: SourceColumn, condition: Expression | None) -> bool:
     """Say whether a field has a value in each of its table's rows that meets a condition."""
-    if not column.table_column or column.type.kind in ("float", "any"):  # SQLite takes NaN as NULL
+    # Only a model's field has a `table_column`. A float or an untyped value may be NaN, which SQLite takes as NULL.
+    if not column.table_column or column.type.kind in ("float", "any"):
         return False
     for node in conjuncts(condition):
         match node:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rlj_om.errors import QueryError
 from rlj_om.statements.inference import is_constant
-from rlj_om.statements.pushdown.origins import only_reader_of
+from rlj_om.statements.pushdown.origins import unshared_select_of
 from rlj_om.statements.pushdown.translate import require
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
@@ -49,7 +49,7 @@ def is_in_index_order(core: SelectCore, column: SourceColumn | None) -> bool:
     """Say whether an index has a core's rows in the order of a column, perhaps after fields that WHERE holds fixed."""
     if not (column and column.table_column):
         return False
-    fixed = []
+    fixed = []  # the fields that `=`, IS or IN compares with constants
     for node in conjuncts(core.where):
         match node:
             case nodes.ComparisonOperation("=") | nodes.IsOperation() | nodes.Membership():
@@ -116,7 +116,7 @@ def _has_no_repeats(core: SelectCore, select: Select) -> bool:
 def _pass_to_subquery(core: SelectCore, wanted: dict[SelectCore, WantedRows]) -> None:
     """Pass on what is wanted of a core to the one subquery that it reads, if it keeps all of that one's rows."""
     count, order = wanted[core]
-    inner = only_reader_of(core.sources[0]) if len(core.sources) == 1 else None
+    inner = unshared_select_of(core.sources[0]) if len(core.sources) == 1 else None
     if not inner or inner.limit or core.where or not has_a_result_for_each_row(core, order):
         return
     columns = core.sources[0].columns

@@ -4,6 +4,9 @@ In `(select max(day) - min(day) from visit where patient = p.id)`, the planner g
 may do without reading a row. SQLite then picks the groups that each `p` has, and combines their totals. The same goes
 for a grouped join, for a total under IN or EXISTS, and for groups by a computed value. A step that cannot be translated
 raises QueryError (see `require`), and SQLite gets the rows.
+
+A core is one SELECT of a compound statement, and a read is the query that fetches a table's rows from Redis for SQLite.
+A row is padded if a left join has put NULLs in the place of a table.
 """
 
 from dataclasses import replace
@@ -39,7 +42,7 @@ def totals_by_key(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     calls = [call for call in core.aggregates if isinstance(call, FunctionCall)]
     require(has_simple_joins(core) and not has_subquery(calls))
     require(not has_volatile_call(core))
-    regrouped = table_to_regroup(core, order)
+    regrouped = table_to_regroup(core, order)  # for computed keys, as in `group by upper(state)`, over stored totals
     table = regrouped or _aggregated_table(core, calls)
     is_left_joined = table.join == "LEFT"
     if is_left_joined:  # any other argument might have a value in a padded row, for which there is no total
@@ -66,6 +69,7 @@ def totals_by_key(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     else:
         _require_groups_worth_reading(core, keys, calls)
 
+    # Build the read, which has a row for each group, with its keys and its totals.
     source = FromSource(alias=table.alias, join=table.join)
     read = RedisRead(source, query, split.models_in(table), {}, filtered=bool(filters))
     totals = {call: _totals_for(call) for call in calls}
@@ -76,6 +80,7 @@ def totals_by_key(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     read.narrowable_columns = {columns[key]: key.table_column for key in keys if key.table_column}
     queries.check(read.query)
 
+    # Put it in the table's place.
     split.refer_to_columns(uses, columns)
     source.columns = list(columns.values())
     source.on, core.where = on, where
@@ -116,20 +121,23 @@ def _looked_up_values(condition: Expression) -> list[Expression]:
 
 
 def _require_groups_worth_reading(core: SelectCore, keys: list[SourceColumn], calls: list[FunctionCall]) -> None:
-    """Give up unless an index finds the groups by these keys, and each may have many rows."""
+    """Raise QueryError unless an index finds the groups by these keys, and each may have many rows."""
     looked_up = {column_of(value) for node in all_conditions(core) for value in _looked_up_values(node)}
     require(set(keys) <= looked_up | set(map(column_of, core.group)))
     fields = [key.table_column for key in keys if key.table_column]
     require(any(key in looked_up and key.table_column and key.table_column.leads_an_index for key in keys))
-    require(not fields[0].table.is_identified_by(fields))
+    require(not fields[0].table.is_identified_by(fields))  # each group would be one row
     is_for_each_outer_row = len(core.sources) == 1 and bool(outer_sources(core))
     is_lone_extreme = calls[0].name in ("min", "max") and all(same_expression(call, calls[0]) for call in calls)
-    require(not (is_for_each_outer_row and is_lone_extreme))  # that is sought as the first row of each group
+    require(not (is_for_each_outer_row and is_lone_extreme))  # a seek for each group's first row is cheaper
 
 
 def _totals_for(call: FunctionCall) -> list[FunctionCall]:
-    """Return the aggregates of each group from which that of several groups can be worked out."""
-    if call.name in ("min", "max"):  # the results of texts that ignore case would be compared with it
+    """Return the aggregates to read for each group, so that a call can be worked out over several groups.
+
+    That is the call itself, except that a mean needs a sum and a count.
+    """
+    if call.name in ("min", "max"):  # each group's result loses its collation, so SQLite would compare them with case
         require(not any(operand.type.collation for operand in call.arguments))
     if call.name != "avg":
         return [call]
@@ -146,9 +154,10 @@ def _combine(call: FunctionCall, totals: list[SourceColumn]) -> list[Expression]
     combined: list[Expression] = [FunctionCall(name, [argument], type=argument.type) for argument in arguments]
     value = combined[0]
     if call.name == "avg":
-        if call.type is not types.DECIMAL:
+        if call.type is not types.DECIMAL:  # `total` is SQLite's sum as a float, so the division keeps its fraction
             combined[0] = FunctionCall("total", arguments[:1], type=types.FLOAT)
         value = nodes.ArithmeticOperation("/", combined[0], combined[1], type=call.type)
+    # Other nodes hold the call, so it must stay one. It becomes `coalesce`, which also turns an empty count into 0.
     of_no_rows = constant(0 if call.name == "count" else None)
     call.name, call.arguments, call.filter = "coalesce", [value, of_no_rows], None
     return combined

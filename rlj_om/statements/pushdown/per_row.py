@@ -2,6 +2,9 @@
 
 The planner needs only a count or one match for each row, where SQLite would need the other table's rows. A step that
 cannot be translated raises QueryError (see `require`), and that part is left to SQLite.
+
+A core is one SELECT of a compound statement, and a read is the query that fetches a table's rows from Redis for SQLite.
+A source is an item of FROM. `outer_sources` gives those that an expression refers to and does not itself hold.
 """
 
 from contextlib import suppress
@@ -59,6 +62,7 @@ def _tests_with_subqueries(
     """Translate the conditions that look a row of the source up in a subquery, if Redis does that better."""
     # WHERE also tests the rows that a left join has padded, which no read has.
     required = [*conjuncts(source.on), *([] if source.join == "LEFT" else conjuncts(core.where))]
+    # A subquery may name another table's column. If a join makes that equal to one of the source's, this stands in.
     translator.stand_ins = _equal_columns(required, source, core)
     tests = {}
     for node in required:
@@ -67,7 +71,7 @@ def _tests_with_subqueries(
                 is_better_in_redis = True
             case nodes.ExistsSubquery():  # in a join, the subquery's keys may be the way to all the other tables
                 is_better_in_redis = len(core.sources) == 1
-            case _:
+            case _:  # only a test like `at = (select max(at) ...)`, by whose value the rows can be looked up
                 is_better_in_redis = picks_rows(node)
         if is_better_in_redis and source in outer_sources(node):
             with suppress(QueryError):
@@ -78,7 +82,10 @@ def _tests_with_subqueries(
 def _equal_columns(
     conditions: list[Expression], source: FromSource, core: SelectCore
 ) -> dict[SourceColumn, SourceColumn]:
-    """Return the source's column for each column of a core's other sources that the conditions make the very same."""
+    """Map each column of a core's other tables to the source's column that the conditions equate it with.
+
+    Only integers and plain text count, for which equal values are identical. Text that ignores case has a `type.key`.
+    """
     pairs = [pair for node in conditions for sides in equalities(node) for pair in (sides, sides[::-1])]
     return {
         other: own
@@ -89,7 +96,10 @@ def _equal_columns(
 
 
 def _missing_matches(core: SelectCore, source: FromSource, translator: QueryTranslator) -> dict[FromSource, Condition]:
-    """Return, for each table that is left-joined to the source only to find the rows with no match, that condition."""
+    """Map each table that is left-joined only to find the source's rows with no match to a NOT EXISTS that does so.
+
+    An example is `b` in `a left join b on b.a = a.id where b.id is null`.
+    """
     tests = {}
     for joined in core.sources if source.join != "LEFT" else ():
         if keeps_only_padded_rows(core, joined) and outer_sources(joined) == {source}:
@@ -126,11 +136,11 @@ def _as_column(subquery: nodes.SubqueryExpression, source: FromSource) -> Source
     column = SourceColumn(source, "", f"rlj subquery {len(source.columns)}", subquery.type)
     source.columns.append(column)
     value: Expression = column.node()
-    if isinstance(subquery, nodes.ExistsSubquery):
+    if isinstance(subquery, nodes.ExistsSubquery):  # it becomes `exists (select column where column)`
         core = SelectCore([ResultColumn(column.node(), "")], where=value)
     else:
         column.is_field, column.has_affinity = is_field(result), has_affinity(result)
-        if not column.has_affinity:
+        if not column.has_affinity:  # a bare column would have SQLite convert what it is compared with; a call does not
             value = nodes.FunctionCall("coalesce", [value, constant(None)], type=column.type)
         core = SelectCore([ResultColumn(value, "")])
     subquery.select = Select([core], types=[column.type])

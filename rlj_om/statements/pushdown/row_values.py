@@ -8,7 +8,10 @@ from rlj_om.statements.syntax.tree import walk
 
 
 def row_comparison(operator: str, lefts: list[Expression], rights: list[Expression]) -> Expression:
-    """Write a comparison of two rows of values as comparisons of single values."""
+    """Write a comparison of two rows of values as comparisons of single values.
+
+    For example, `(a, b) <= (x, y)` gives `a < x or (a = x and b <= y)`.
+    """
 
     def compared(sign: str, place: int = 0) -> Expression:
         return nodes.ComparisonOperation(sign, lefts[place], rights[place], type=types.INT)

@@ -1,4 +1,7 @@
-"""Goes through the SELECTs of a statement that SQLite is to finish, and hands the planner what it can do of each."""
+"""Goes through the SELECTs of a statement that SQLite is to finish, and hands the planner what it can do of each.
+
+A core is one SELECT of a compound statement, and a read is the query that fetches a table's rows from Redis for SQLite.
+"""
 
 from contextlib import suppress
 
@@ -14,7 +17,8 @@ from rlj_om.statements.syntax.tree import outer_sources, walk
 def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> list[RedisRead]:
     """Replace each SELECT that the planner can group, limit or run subqueries for by one that reads its results.
 
-    The tree is changed in place. Return the reads that give those results.
+    The tree is changed in place. Return the reads that give those results. `wanted` has the cores of which a LIMIT or
+    an EXISTS needs only the first rows. Each way is tried in turn, and raises QueryError if it does not apply.
     """
     if any(isinstance(item, CommonTable) and outer_sources(item) for item in walk(select)):
         return []  # such a table names the columns of a SELECT that does not hold it, and would lose them

@@ -194,6 +194,7 @@ def _is_page_under_having(core: SelectCore, order: list[OrderingTerm]) -> bool:
     columns, keys = [column_of(term.node) for term in order], list(map(column_of, core.group))
     if not (core.having and columns and all(columns)) or core.distinct or has_subquery(core.having):
         return False
+    # Grouping by a table's integer primary key makes a group of each row, so any of its columns can sort the groups.
     is_of_a_grouped_row = any(key and key.is_rowid and columns[0] in key.source.columns for key in keys)
     return (columns[0] in keys or is_of_a_grouped_row) and is_in_index_order(core, columns[0])
 

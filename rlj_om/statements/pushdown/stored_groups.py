@@ -1,6 +1,9 @@
 """Finds the table whose groups, from an index or a rollup, can be regrouped by the values that a SELECT computes.
 
 In `select upper(state), count(*) from sale group by 1`, SQLite needs only the count for each `state`.
+
+A rollup is a model's declared table of counts and sums by group, which writes keep up to date. A core is one SELECT of
+a compound statement. Its keys are what it groups by, or under DISTINCT its results.
 """
 
 from typing import Any
@@ -14,7 +17,10 @@ from rlj_om.statements.tables import TableColumn
 
 
 def table_to_regroup(core: SelectCore, order: list[OrderingTerm]) -> FromSource | None:
-    """Return a table that may have stored totals for all that a core wants of it, if the core computes its keys."""
+    """Return the table whose stored totals can stand in for its rows, in a core that groups by computed values.
+
+    Return None if the keys are all plain columns, or no table's indexes or rollups have what the core needs.
+    """
     # A window function sees every row before DISTINCT drops any.
     ignores_repeats = core.distinct and not (core.grouped or has_window([core.results, order]))
     keys = core.group or [result.node for result in core.results if ignores_repeats]
@@ -22,7 +28,7 @@ def table_to_regroup(core: SelectCore, order: list[OrderingTerm]) -> FromSource 
         return None
     aggregated = outer_sources(core.aggregates)
     tables = [source for source in core.sources if aggregated <= {source} and _has_stored_totals(source, core, keys)]
-    # Of several, a child has more rows to spare than its parent.
+    # Of several, prefer one whose foreign key is used: a child has more rows than its parent, so grouping saves more.
     return max(tables, key=lambda source: any(field.parent for field in _fields_in(core, source)), default=None)
 
 
@@ -55,10 +61,13 @@ def _has_stored_totals(source: FromSource, core: SelectCore, keys: list[nodes.Ex
         calls = [call for call in core.aggregates if isinstance(call, FunctionCall) and call.name in names]
         return _fields_in(calls, source)
 
+    # The fields that the totals must be grouped by. If they identify a row, grouping saves nothing.
     shared = _fields_in([keys, core.where, [other.on for other in core.sources]], source)
     if not (source.table and shared) or source.table.is_identified_by(list(shared)):
         return False
+    # A count of a field that is never NULL is just the group's size.
     summed = fields_under("sum", "avg") | {field for field in fields_under("count") if field.nullable}
     paths = {field.path for field in shared}
+    # No rollup has a `min` or `max`. Each takes a seek in an index that has the field after those of the group.
     has_extremes = all(field.is_indexed_after(paths) for field in fields_under("min", "max") - shared)
     return has_extremes and source.table.has_totals(shared, summed)

@@ -39,6 +39,7 @@ from rlj_om.statements.variables import translated
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
 _COMPARABLE_NUMBER_KINDS = ({"int", "float"}, {"int", "decimal"})
 _NUMBER = re.compile(r" *[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)? *")  # text that an affinity makes a number
+# A looser pattern: text that does not match it is sure not to become a number.
 PERHAPS_NUMBER = re.compile(r"[\s+.eE-]*[0-9][\s0-9+.eE-]*(\0.*)?", re.DOTALL)
 _GLOB_PREFIX = re.compile(r"[^*?\[\0]+\*")
 
@@ -128,7 +129,10 @@ class QueryTranslator:
         return ~exists(self._add_source(source), on=_all_of(self._conditions(source.on)))
 
     def _is_not_among(self, subject: Expression, select: Select) -> Condition:
-        """Translate NOT IN (SELECT ...). A NULL result makes it fail, and so does a NULL subject if there are any."""
+        """Translate `subject NOT IN (SELECT ...)` into NOT EXISTS, with SQL's rules for NULL.
+
+        It is not true if any of the subquery's results is NULL, nor if the subject is NULL and the subquery has a row.
+        """
         core, result = select.cores[0], select.cores[0].results[0].node
         listed = column_of(result)
         test = ~self._exists(select, _equal_to_result(subject, select))
@@ -243,6 +247,7 @@ class QueryTranslator:
         require(call.name == "count" or (call.arguments and call.name in ("min", "max", "sum", "avg")))
         value = filtered_argument(call)
         require(call.name not in ("sum", "avg") or value.type in (types.INT, types.BOOL, types.DECIMAL))
+        # A FILTER has by now become a CASE, so this covers it as well as `sum(a > b)` and `count(case ...)`.
         if call.name not in ("min", "max") and (case := as_case(value)):
             return getattr(func, call.name)(self._case(case))
         if call.name == "count":
@@ -445,9 +450,13 @@ def _equal_to_result(subject: Expression, select: Select) -> Expression:
 
 
 def _first_given(node: Expression) -> Expression:
-    """Return the constant in `coalesce(?, column)`, the usual optional filter, unless it is NULL. Or else the node."""
+    """Simplify `coalesce(?, column)` to its constant, unless that is NULL. Any other node is returned as it is.
+
+    An optional filter is often written `column = coalesce(?, column)`, and an index can then serve it.
+    """
     match node:
         case nodes.FunctionCall("coalesce" | "ifnull", [given, nodes.ColumnReference()]):
+            # NULL has a type of its own, so a constant of the result's type is not NULL.
             is_given = isinstance(given, nodes.BoundValue | nodes.LiteralValue) and given.type is node.type
             return given if is_given else node
     return node
@@ -538,6 +547,7 @@ def _is_best_listed_first(node: Expression, core: SelectCore, order: Sequence[Or
             listed = subject.table_column
         case _:
             return False
+    # The subquery is likely to be small if an index finds its rows by a constant.
     is_looked_up = any(field.leads_an_index for field in _fixed_fields(select.cores[0]))
     if not (core.sources == [subject.source] and listed.leads_an_index and is_looked_up):
         return False

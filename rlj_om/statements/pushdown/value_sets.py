@@ -2,6 +2,8 @@
 
 That is so after IN, and after EXCEPT or INTERSECT. An index can list the values without reading a row. A step that
 cannot be translated raises QueryError (see `require`), and SQLite gets the rows.
+
+A core is one SELECT of a compound statement, and a read is the query that fetches a table's rows from Redis for SQLite.
 """
 
 from dataclasses import replace
@@ -14,7 +16,7 @@ from rlj_om.statements.syntax.tree import column_of, walk
 
 
 def cores_used_as_sets(statement: Select) -> set[SelectCore]:
-    """Return the cores whose results are only searched for values."""
+    """Return the cores in whose results repeats make no difference: those after IN, EXCEPT or INTERSECT."""
     cores = set()
     for item in walk(statement):
         match item:
@@ -32,9 +34,12 @@ def each_value_once(core: SelectCore) -> RedisRead:
     result = core.results[0].node
     column = column_of(result)
     field = column.table_column if column else None
+    # A foreign key has a `parent`. A unique one has no repeats, and grouping by a type with a `key` function would
+    # merge values that are spelt apart, such as 1.0 and 1.00.
     require(field and field.parent and not (field.unique or field.type.key))
     grouped = replace(core, group=[result])
     read = split.push_down_core(grouped, [], wanted=None)
     core.sources = grouped.sources
-    read.source.columns[0].table_column = field  # it tells whether the values may be NULL, which links need to know
+    # The field tells whether the values may be NULL, which matters when they narrow another read.
+    read.source.columns[0].table_column = field
     return read

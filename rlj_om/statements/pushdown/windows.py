@@ -1,6 +1,9 @@
 """Tells whether a window function gives the same values over a table's first rows as over all of them.
 
 The first rows are those up to some value of the statement's first sort keys, which are the `order` here.
+
+`lead` needs a later row, which may lie beyond those that were read. A marker is an extra result, `lead(1, n)` over the
+same window. It is NULL just where that row is missing, which tells the caller that it must read more.
 """
 
 from dataclasses import replace
@@ -18,7 +21,7 @@ _RANKINGS = ("rank", "dense_rank", "row_number")
 
 
 def sort_by_ranked_columns(select: Select) -> None:
-    """Put the columns of a ranking's window before it, in place, in a page that is sorted by that ranking.
+    """Rewrite `order by rank() over (order by x) limit n` to sort by `x` first, in place.
 
     A rank rises in its window's order, so the results keep their order. An index may then give the first rows.
     """
@@ -33,6 +36,7 @@ def sort_by_ranked_columns(select: Select) -> None:
 
 def are_settled_by_first_rows(select: Select, order: list[OrderingTerm]) -> bool:
     """Say whether each of a SELECT's windows looks only at earlier rows, or at a later one that a marker confirms."""
+    # An extra result would change what a compound or DISTINCT gives, and no marker can vouch for a sort key.
     may_have_markers = not (select.operators or select.cores[0].distinct or _window_calls(select.order))
     return all(
         _looks_only_back(call, order) or (may_have_markers and _looks_at_one_later_row(call, order))
@@ -76,6 +80,7 @@ def _has_forward_distance(call: FunctionCall) -> bool:
 
 
 def _runs_in(call: FunctionCall, order: list[OrderingTerm]) -> bool:
+    """Say whether the ORDER BY of a call's window begins with these terms."""
     assert call.window
     return same_expression(call.window.order[: len(order)], order)
 

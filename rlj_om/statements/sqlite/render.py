@@ -99,12 +99,14 @@ class Renderer:
         values: Sequence[tuple[Expression, FromSource | None, int | None]],
         limit: int,
     ) -> str:
-        """Return a SELECT of some expressions' values. They may use `tables`.
+        """Return a SELECT with one column, which lists up to `limit` values of some expressions.
 
-        Each comes with the source for whose rows it is worked out or, for a subquery's rows, the position of a result.
+        Each of `values` is (expression, source, position). With a source, it has a value for each of that one's rows.
+        With a position, it is a subquery, and gives that result of each row. `tables` go in the WITH clause.
         """
 
         def rows(node: Expression, source: FromSource | None, position: int | None) -> str:
+            """Return the SELECT for one of the values. `select` names its results column1, column2 and so on."""
             if isinstance(node, nodes.SubqueryExpression) and position is not None:
                 return f"SELECT column{position + 1} FROM ({self.select(node.select)})"
             return f"SELECT {self.stored_value(node)}" + (f" FROM {self._source(source)}" if source else "")
@@ -441,7 +443,10 @@ class Renderer:
 
 
 def _has_numeric_affinity(node: Expression) -> bool:
-    """Say whether an expression is a column of numbers, or a cast to one. A key function would lose that affinity."""
+    """Say whether an expression is a column of numbers, or a cast to a number.
+
+    SQLite turns a text that is compared with one into a number. It would not if a key function wrapped the expression.
+    """
     if isinstance(node, nodes.Cast):
         return affinity_of(node.type_name) not in ("TEXT", "BLOB")
     return isinstance(node, nodes.ColumnReference) and node.type.kind in types.NUMBER_KINDS

@@ -40,7 +40,8 @@ local function keep_first_keys(choice)
   choice.chosen = kept
 end
 
--- Returns the bound from which to look on after a member, for ascending keys that are at most `limit`.
+-- Returns the bound from which to go on after a member, whose primary key is `key`. If only keys up to `limit` are
+-- wanted, it skips a run of members whose keys must all be greater.
 -- If the limit is 345, no key that follows 5217 and starts with 52 can be wanted, so it goes on from 53.
 local function bound_after(member, key, limit)
   local digits = limit and limit:find('^%d+$') and #limit or math.huge
@@ -69,7 +70,7 @@ local function choose_keys(set, start, stop, choice)
   if choice.take and #chosen > choice.take * (is_at_end and 1 or 2) then -- so that a long list is seldom sorted
     keep_first_keys(choice)
   end
-  work_left = work_left - 1 - #members / 4
+  work_left = work_left - 1 - #members / 4 -- a member costs a quarter of a row
   if is_at_end then
     return nil
   end

@@ -103,6 +103,7 @@ local function keys_also_in(shard, set, keys, effort)
       has[found[i]] = true
     end
   end
+  -- Probing asks for each key under each of the set's values, and listing goes through the set. Take the cheaper.
   local probes = set.index and can_be_probed(set) and #keys * #set.spans / 2 or math.huge
   if set.any then
     for _, member in ipairs(set.any) do

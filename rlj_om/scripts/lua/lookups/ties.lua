@@ -19,7 +19,8 @@ local MOST_CHOSEN = 5000 -- keys in one round. A reader that wants more is given
 local GROWTH = 4 -- of the keys that a round chooses, so that there are few rounds
 
 -- Reads on in a part {index, starts, stops, reverse}, in the order of whole-number primary keys. The bounds are as
--- ZRANGEBYLEX takes them. The part is also a choice, as lookups/first_keys.lua describes.
+-- ZRANGEBYLEX takes them. The part is also a choice, in which `choose_keys` collects the first `take` keys after
+-- `after_key` as `chosen`. If it drops any, it sets `worst_key` to the last that it kept, and another round follows.
 -- Each round looks through all the ranges, and gives the next `take` keys as a `get` part. `after_key` then tells the
 -- client how far it has come. Within a round, `from` is the number of the range, and `cursor` the place in it.
 function run_step.ties(shard, part, page)
@@ -42,7 +43,7 @@ function run_step.ties(shard, part, page)
   return is_round_over and not has_dropped_keys, get_part
 end
 
-estimate_rows.ties = estimate_rows.merge
+estimate_rows.ties = estimate_rows.merge -- which also adds up the sizes of the ranges from `starts` to `stops`
 
 -- Turns a part {index, spans, part, otherwise} into its `part` if no span has a member, or else into `otherwise`.
 function run_step.if_empty(shard, choice)
@@ -54,6 +55,7 @@ function run_step.if_empty(shard, choice)
   return true, choice.part
 end
 
+-- Returns the estimate for `part`, taking the spans to be empty.
 function estimate_rows.if_empty(shard, choice)
   return estimate_rows[choice.part.op](shard, choice.part)
 end

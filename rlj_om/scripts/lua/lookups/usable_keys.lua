@@ -18,6 +18,8 @@ local function may_be_escaped(key)
 end
 
 -- Tells whether a text, or else a whole number's digits, can be looked up just as it is.
+-- Only the client can spell the others: a text that is empty, needs escaping in JSON or may be stored under another
+-- spelling, and a number that Lua might round or that is not in its plain form, such as 007.
 local function is_usable_key(key, is_text)
   if is_text then
     return key ~= '' and not key:find('[%c"\\]') and not may_be_escaped(key)

@@ -12,6 +12,10 @@
 --   has_groups_within_spans   A span holds several groups. Otherwise each span is taken as one.
 --   most, reverse             Only so many groups are wanted, from the start of the span or in `reverse` from its end.
 --
+-- `changed` is {count, has_key}: the rows that have changed since the read began, of which the client has its own
+-- versions. `unchanged_end` gives the member nearest to one end of a span, passing over those. `tie_prefix` gives the
+-- beginning that a member shares with its group, and `after_prefix` the least text after all that begin so.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   read/exact_counts.lua: is_index_exact
@@ -22,6 +26,7 @@
 -- Returns the wanted member of the group between two bounds. It has a NULL only if all do, to show that there is a group.
 local function end_of_group(key, low, high, asked, changed)
   local member = unchanged_end(key, low, high, asked.at_high_end, changed)
+  -- How the group's members with a NULL begin. `min` and `max` ignore those, so if this is one, seek again past them.
   local nulls = member and asked.null and (asked.depth > 0 and tie_prefix(member, asked.depth) or '') .. asked.null
   if not nulls or member:sub(1, #nulls) ~= nulls then
     return member
@@ -65,7 +70,9 @@ end
 -- It passes over the `changed` rows. Fetching a row confirms that it exists, and no other row matters.
 local function group_end_rows(shard, requests, changed, most_groups)
   local rows = {}
-  -- An index may lack rows that other libraries have added, and which the totals do count. They go with the end rows.
+  -- An index may lack a few rows that other libraries have added. `is_index_exact` fetches those into `foreign_rows`.
+  -- If the totals have left them out too (`uncounted_rows`), the client gets them in that field, and adds them to both.
+  -- Otherwise they go with the end rows, since any of them may be its group's least or greatest.
   local uncounted_rows, unindexed_rows = shard.reply.foreign_rows, {}
   for _, asked in ipairs(requests) do
     shard.reply.foreign_rows = nil

@@ -2,6 +2,9 @@
 -- A page is {docs, most, sifting, fetch}: the documents so far, how many rows it may take, perhaps a means to drop rows
 -- by their keys before they are fetched, which read/sieve.lua makes, and perhaps a function in place of `fetch_rows`.
 --
+-- A `sifting` has `sift`, which returns the keys that are worth fetching, and counts the keys `tested` and `kept`. The
+-- page ends after `most_tested`. With `dropped_keys_take_room`, a dropped key counts towards `most` as a row does.
+--
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
 --
 -- Expects in scope, or includes:
@@ -38,6 +41,7 @@ local function add_to_page(shard, page, docs)
     end
   end
   local backend_factor = shard.row_prefix and 2.5 or 1 -- a row that is a key of its own costs more
+  -- Each row costs 1, and 1 more for every 400 bytes.
   local spent = (#docs + bytes / 400) * backend_factor
   work_left = work_left - spent
   if bytes > 0 then

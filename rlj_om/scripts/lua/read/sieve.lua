@@ -19,6 +19,8 @@
 -- A lookup is a list of parts, each a way to find some rows. `run_lookup` returns the documents that it finds, and the
 -- parts that it could not finish. `work_left` is the script's budget, in which a small row costs 1.
 --
+-- `may_have_evicted` is set if the server hides its eviction policy. A key that is missing may then have been evicted.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, integer_text, may_have_evicted
 --   lookups/definitions.lua: search_functions
@@ -119,7 +121,7 @@ end
 -- Returns the documents that a link has for these keys, and whether they are all that it has.
 local function documents_for(link, keys)
   local part = part_with_keys(link.part, { unpack(keys) })
-  part.one = link.any
+  part.one = link.any -- with `one`, a part reads at most one row for each key
   -- It has a budget of its own, since a batch that is cut short would have to be fetched whole.
   local own_budget, before = WORK_PER_KEY * (#keys + SPARE_ROWS), work_left
   work_left = own_budget
@@ -140,6 +142,8 @@ end
 
 -- Returns the keys that a sorted set {index, ends} has a row for, as a set. Returns nil if the sorted set may be wrong,
 -- which on `search` it is where another library has written or deleted a row, or has let one expire.
+-- A member is a key, spelt so that it sorts, and then the rest of the index's fields and a row's primary key. If the
+-- index has further fields, `ends` has two texts that follow the key, in the low and in the high bound of its members.
 local function keys_in_sorted_set(shard, set, keys, is_text)
   --#include lookups/value_bounds
   local name, found, members = shard.prefix .. set.index, {}, {}
@@ -156,7 +160,7 @@ local function keys_in_sorted_set(shard, set, keys, is_text)
   if not shard.search_index then -- no other library writes these rows
     return found
   end
-  for first = 1, #members, ROWS_PER_COMMAND do
+  for first = 1, #members, ROWS_PER_COMMAND do -- an expired row stays in the index, so check that each is still there
     local some = { unpack(members, first, math.min(#members, first + ROWS_PER_COMMAND - 1)) }
     if call('EXISTS', unpack(redis_keys_of(shard, primary_keys_of(some)))) < #some then
       return nil
@@ -171,7 +175,7 @@ local function keys_in_index(link, keys)
   if link.tests[1] then
     local set = part.passing_in_set
     return set and not may_have_evicted and keys_in_sorted_set(shard, set, keys, part.text) or nil
-  elseif part.bucket and not may_have_evicted then
+  elseif part.bucket and not may_have_evicted then -- an evicted bucket would look like a key with no rows
     return keys_with_buckets(shard, part, keys)
   end
   local set = part.index and part or part.in_set
@@ -281,7 +285,8 @@ local function are_current(sieves)
   return true
 end
 
--- Returns the `sifting` for a page of the program's rows (see read/page.lua), or nil if the sieves cannot be used now.
+-- Returns a `sifting`, by which read/page.lua filters a page's keys before it fetches their rows, or nil if the sieves
+-- cannot be used now. The `program` is the client's request for the read. The page ends after `most_sifted` keys.
 -- It counts the keys that were `tested` and `kept`, and lists in `passed` those that are sure to pass every sieve.
 -- If the program `lists_verdicts`, `verdicts` has each batch of keys that were tested, with their verdicts.
 local function new_sifting(program)

@@ -184,8 +184,8 @@ local function fetch_member_rows(shard, members)
   while not done and work_left > 0 do
     done = run_step.get(shard, part, page)
   end
-  work_left = before - (work_budget - work_left) - 8
-  if shard.hash_layout then
+  work_left = before - (work_budget - work_left) - 8 -- the rows, and a fixed charge for finding them
+  if shard.hash_layout then -- the rows are Redis hashes, whose fields can expire one by one
     for _, doc in ipairs(page.docs) do
       -- The mark says that a hash is as this library wrote it. Without it an indexed field has expired, and no index
       -- has heard of that.
@@ -210,7 +210,7 @@ function run_step.window(shard, part, page)
   local tolerated_changes = part.skip > 0 and 0 or MOST_TIES
   local ranks_are_stable = not part.ranks_are_unusable and take <= part.take + tolerated_changes
   local exact = ranks_are_stable and is_index_exact(shard, part.index, {})
-  if not exact and part.foreign_rows then
+  if not exact and part.foreign_rows then -- read other libraries' rows first, and then come back for the spans
     local foreign_part = part.foreign_rows
     part.foreign_rows, part.ranks_are_unusable = nil, true
     return false, foreign_part
@@ -236,6 +236,7 @@ function run_step.window(shard, part, page)
       for n = 1, #docs do
         all[held + n] = docs[n]
       end
+      -- The page is in order only if it has just one span (two bounds), and no rows from elsewhere.
       shard.reply.skipped_rows, shard.reply.is_sorted = skipped, sorted and #part.spans == 2 and not foreign_rows
     else
       local start, stop = '[' .. low, '(' .. high

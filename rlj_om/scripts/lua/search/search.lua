@@ -95,7 +95,7 @@ end
 -- Tells whether the query has at most `most` matches, and if so also returns the part that reads them.
 -- A part marked `bulk` is expected to have many; one marked `few` is known to have no more than `most`.
 local function list_matches(shard, part, most)
-  work_left = work_left - 10 - (part.terms or 0) * 50
+  work_left = work_left - 10 - (part.terms or 0) * 50 -- the query itself, and each numeric range or its like
   if (part.terms or 0) > FEW_TERMS and most <= MAX_BATCH_MATCHES then -- it costs more to run than its names do to list
     local rows = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', most + 1)
     local fits = #rows - 1 <= most
@@ -179,7 +179,7 @@ function run_step.everything(shard, part)
 end
 
 -- Returns a query for some text keys from `first` on, its parameters, the place of its last key, and its cost in terms.
--- `part` is a `match` part; see `run_step.match` below.
+-- `part` is a `match` part; see `run_step.match` below. About 25 text keys cost what one numeric term does.
 local function tag_query(part, first)
   local last = part.one and first
     or math.min(#part.keys, first + math.min(part.width or ROWS_PER_COMMAND, ROWS_PER_COMMAND) - 1)
@@ -247,8 +247,9 @@ local function range_of_keys(part)
   return filtered({ op = 'query', query = text, terms = 1 }, part)
 end
 
--- Has the part that reads a query's rows, if there is one, drop those that lie between the keys[first..last] of a
--- `match` part, which are sorted. A transaction would otherwise recheck those rows too. Returns the first part.
+-- Gives `rows`, the part that reads a query's matches, a `screen` that drops those whose field is none of a `match`
+-- part's sorted keys[first..last]. A range finds such rows where the keys have gaps, and a transaction would have to
+-- recheck them too. Returns `rows`, which may be nil.
 local function only_of_keys(rows, part, first, last)
   local keys = part.keys
   if rows and part.member and keys[last] - keys[first] > last - first then

@@ -63,6 +63,7 @@ local function confirm_span(shard, span)
   local most = span.any and 1 or rows_left_to_confirm(shard)
   local members = call('ZRANGEBYLEX', shard.prefix .. span.index, '[' .. span.low, '(' .. span.high, 'LIMIT', 0, most)
   local has_more = #members == most and not span.any
+  -- A member with NUL added is the least text that sorts after it.
   local rest = has_more and { { index = span.index, low = members[most] .. '\0', high = span.high } }
   return members_exist(shard, members), rest
 end
@@ -76,7 +77,8 @@ local function select_our_rows(shard, selections)
   selections[1] = { index = shard.key_set, low = '', high = '\255' }
 end
 
--- Tells whether some rows may have this library's mark and yet not be in `key_set`, as after COPY or RESTORE.
+-- Tells whether some rows may have this library's mark and yet not be in `key_set`, as after COPY or RESTORE. The mark
+-- is what this library puts in each row that it writes, and FOREIGN_QUERY finds the rows without it.
 -- `foreign_names` are the Redis keys of other libraries' rows. If one of those has deleted a row of ours, that can hide
 -- an unlisted one, but then our rows will not be confirmed.
 local function has_unlisted_rows(shard, foreign_names)
@@ -122,8 +124,9 @@ local function confirm_selections(shard, selections)
   return true
 end
 
--- Does as `confirm_selections`, for a client that can vouch for our rows. If other libraries have no more rows than the
--- selections do, it confirms all of theirs, and leaves ours in the list.
+-- Does as `confirm_selections`, for a client that knows when our rows expire, and so can vouch for them itself.
+-- If other libraries have no more than `rows`, the number in the selections, it confirms all of theirs, and leaves one
+-- selection of all ours in the list.
 local function confirm_foreign_rows(shard, selections, rows)
   local names = search_functions().matching_names(shard, FOREIGN_QUERY, false, math.min(rows, max_search_results))
   if not names or has_unlisted_rows(shard, names) then

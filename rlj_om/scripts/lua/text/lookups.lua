@@ -130,6 +130,7 @@ local function list_numbers(pieces, numbers, seen)
 end
 
 -- Puts a list of a part's {index, word, label} next postings into the page, after its label, in place of documents.
+-- It counts them in `page.postings`, for `text_few_rows`.
 function run_step.text_postings(shard, part, page)
   local pieces, finished, bytes = next_postings(shard.prefix .. part.index, part, CHUNKS_AT_ONCE)
   page.docs[#page.docs + 1] = part.label
@@ -247,7 +248,8 @@ function estimate_rows.text_rows(shard, part)
   return #(part.numbers[shard.prefix] or {})
 end
 
--- Returns about how many postings a word has, and its terms that the index has, unless it has too many to tell.
+-- Returns about how many postings a word has, and a list of its terms that the index has. A word with too many terms to
+-- go through gives no list, and is taken to be in every row.
 local function measure_word(set, word)
   local rest, size, terms = copy_of(word), 0, {}
   for _ = 1, MAX_SIZED_BATCHES do
@@ -262,7 +264,8 @@ local function measure_word(set, word)
   return math.max(size, call('ZLEXCOUNT', set, '-', '+'))
 end
 
--- Returns a part {index, words, phrases} as a walk over its rarest word, and about how many rows have that word.
+-- Returns a `text_walk` part for a part {index, words, phrases}, and about how many rows have its rarest word.
+-- The walk goes through that word's postings, and checks each row for the other words (`also`) that have few terms.
 local function plan_walk(shard, part)
   local set, measured = shard.prefix .. part.index, {}
   for i, word in ipairs(part.words) do
@@ -298,6 +301,7 @@ local function numbers_with_any(set, terms, numbers)
   for _, number in ipairs(numbers) do
     local packed_number = struct.pack(NUMBER_FORMAT, number)
     for _, found in ipairs(lists) do
+      -- The one chunk or head that could have this row's posting, and where the postings begin in it.
       local field, first, is_sealed = posting_field(found.term, found.directory, number)
       if is_sealed then
         chunks[field] = chunks[field] or call('HGET', set .. POSTINGS, field) or ''
@@ -318,7 +322,7 @@ function run_step.text_walk(shard, part)
   local set, numbers, seen = shard.prefix .. part.index, {}, {}
   local pieces, finished, bytes
   repeat -- a long text is under many terms of a prefix, and must not be fetched once for each
-    pieces, finished, bytes = next_postings(set, part, 8)
+    pieces, finished, bytes = next_postings(set, part, 8) -- few chunks at a time, so as to stop near the budget
     list_numbers(pieces, numbers, seen)
     work_left = work_left - bytes / POSTING_BYTES / 4
   until finished or work_left <= 0 or #numbers >= ROWS_PER_COMMAND

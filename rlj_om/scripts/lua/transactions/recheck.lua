@@ -14,7 +14,8 @@
 -- `position` is the id of the change log's last entry when the shard was read, and `before` the first deadline among
 -- its rows. `counted` names rows to count in an index. A lookup is a list of parts, each a way to find some rows. If
 -- the read took only its first `most` rows, `following` is the index bound at which it stopped. `clock` is the server's
--- time.
+-- time. A sieve tests an exists() on primary keys inside Redis, and its verdict on a key is pass, fail or unsure. A
+-- posting is a full-text index's record that one row has one term.
 --
 -- Expects in scope, or includes:
 --   lib/shard.lua: open_shard
@@ -50,7 +51,8 @@ local function has_expired(shard, doc, clock)
   return ok and type(row[EXPIRES]) == 'number' and row[EXPIRES] <= clock
 end
 
--- Returns a `sifting` (see read/page.lua) that drops just these keys, and counts them among a page's rows.
+-- Returns a `sifting`, which filters a page's keys before their rows are fetched (see read/page.lua). It drops just
+-- these keys, whose rows the read never saw, and counts them among the page's rows, so that it ends where the read did.
 local function sifting_out(shard, keys)
   --#include lookups/usable_keys
   local is_dropped, sifting = {}, { tested = 0, kept = 0, most_tested = math.huge, dropped_keys_take_room = true }
@@ -114,7 +116,7 @@ local function summary_digest(shard, asked)
     return nil
   end
   local docs, counts, changed_rows = reply[1] or {}, reply[2] or {}, reply[3] -- the first fields of a SummaryReply
-  for _, end_row in ipairs(reply[4] or {}) do
+  for _, end_row in ipairs(reply[4] or {}) do -- the rows with each group's `min` or `max`
     docs[#docs + 1] = end_row
   end
   local head = table.concat(counts, ',') .. '\n' .. changed_rows
@@ -134,7 +136,7 @@ local function are_postings_unchanged(shard, parts, digests)
         table.insert(pieces[page[i]], piece)
       end
     end
-    return 0, false
+    return 0, false -- no bytes to count against a limit, and go on to the end
   end)
   for number, newest_first in ipairs(pieces) do
     local oldest_first = {}
@@ -156,7 +158,7 @@ local function are_verdicts_unchanged(shards, sieves, batches)
   for _, shard in ipairs(shards) do
     open_shard(shard)
   end
-  if not are_current(sieves) then
+  if not are_current(sieves) then -- one of their tables still lists a row that has expired
     return false
   end
   for _, batch in ipairs(batches) do
