@@ -346,3 +346,5 @@ WITHIN = Function("within", lambda point, centre, metres: geo.distance(point, ce
 UP_TO = Function(  # in the order of a sort, where NULL is least
     "up_to", lambda a, b: a is None or a <= b, nulls=Nulls.LENIENT, reads="plain", written="{0} is NULL or <= {1}"
 )
+# It tells an index all the values that a field has in a query's rows, NULL too. So it holds for each of those rows.
+AMONG = Function("among", lambda _value, _values: True, nulls=Nulls.LENIENT, reads="plain", written="any listed {0}")

@@ -33,7 +33,7 @@ from rlj_om.backends.sorted_sets.spans import (
 )
 from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Params
-from rlj_om.expr.functions import STARTSWITH, UP_TO
+from rlj_om.expr.functions import AMONG, STARTSWITH, UP_TO
 from rlj_om.expr.nodes import Predicate, SortKey, Term
 from rlj_om.plan.restrictions import (
     EQUALITIES,
@@ -114,7 +114,8 @@ class IndexMatch:
             self.keyed = True
             self._equal.append((field, join_key_values))
             return True
-        for test in sorted(restrictions(self.conditions, *EQUALITIES, on=column), key=lambda test: test.is_scattered):
+        tests = restrictions(self.conditions, *EQUALITIES, AMONG, on=column)
+        for test in sorted(tests, key=lambda test: test.is_scattered):
             self._serve(test)
             self._equal.append((field, test.values()))
             if test.is_scattered:
@@ -171,7 +172,7 @@ class IndexMatch:
     def unique(self) -> bool:
         """Whether each span has at most one row."""
         paths = [column.path for column in self.columns[: self.equality_count]]
-        return is_unique(self.index.store, *paths) and not restrictions(self.serves, "null")
+        return is_unique(self.index.store, *paths) and not restrictions(self.serves, "null", AMONG)
 
     @property
     def is_by_key_fields(self) -> bool:

@@ -13,12 +13,14 @@ the operators `above` the joins, lowest first. A path's `ranked_parts` picks jus
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import QueryError, SchemaError
 from rlj_om.expr import full_text
+from rlj_om.expr.compile import CodeBuilder
 from rlj_om.expr.nodes import (
     Exists,
     In,
@@ -39,11 +41,13 @@ from rlj_om.plan import access, group_lookups, logical, ordering, rewritings, ru
 from rlj_om.plan.access import AccessPath
 from rlj_om.plan.costs import reading_steps
 from rlj_om.plan.counting import index_counter
+from rlj_om.plan.free_fields import FreeField, free_fields
 from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.physical import PlanBuilder, rewritten_join_graph, without_nulls
 from rlj_om.plan.pipeline import Parsers, lookup_rank
 from rlj_om.plan.plans import (
     EqualityPlan,
+    FieldSkip,
     GroupsFallbackPlan,
     IndexCountPlan,
     ListingFallbackPlan,
@@ -63,9 +67,13 @@ from rlj_om.plan.screens import screening_tests
 from rlj_om.plan.seeks import WantedMatches, join_comparisons
 from rlj_om.plan.sieves import add_sieves
 from rlj_om.plan.steps import GroupStep, IncludeStep, JoinStep, ProjectStep, SortStep, Step
+from rlj_om.plan.summaries.distinct_values import DistinctValuesSummary
+from rlj_om.plan.table_usage import TableUsage
 from rlj_om.schema.tables.table import Column, Source, Table
 
 MOST_CANDIDATES = 6
+# The rows that a query may read before it skips a free field: where that is sure to read fewer, and where it is not.
+_ROWS_BEFORE_SURE_SKIP, _ROWS_BEFORE_DOUBTFUL_SKIP = 200, 1000
 Stores = Mapping[Table, Store]
 
 
@@ -112,6 +120,8 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
     for with_fallback in (_with_groups, _with_listing, _with_segments) if may_give_way else ():
         if plan := with_fallback(general, written, stores):
             return plan
+    if may_give_way:
+        general = replace(general, skip=_field_skip(general, graph, stores))
     if only_scan and (_only_sort_and_project(general.candidates[0].steps) or _groups_one_lookup(general)):
         return _as_single_page(general, only_scan) or general
     return general
@@ -161,6 +171,34 @@ def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFall
             reading_rows = [candidates for candidates in listing if not candidates[0].root.summary]
             return ListingFallbackPlan(general.slots, general.candidates, listed, subqueries, reading_rows)
     return None
+
+
+def _field_skip(general: PagedPlan, graph: JoinGraph, stores: Stores) -> FieldSkip | None:
+    """Return the way to skip a field that the query leaves free, if an index would then serve more of the query."""
+    root, is_lone = general.candidates[0].root, len(general.candidates) == 1
+    is_lone_scan = is_lone and root.access.rank == access.ALL
+    is_measured_apart = len(general.slots) > 1 or len(root.store.shards) > 1  # which takes a round trip of its own
+    if root.summary or (is_lone and is_measured_apart and root.access.rank < access.ORDERED):
+        return None
+    found = max(free_fields(graph, general.candidates, stores), key=_merit_of_skipping, default=None)
+    if not found:
+        return None
+    match, column, gains_order = found
+    source, scan = column.source, Scan(column.source, tuple(match.serves))
+    builder = PlanBuilder(stores, _parsers(Spec(source, where=scan.conditions, select=(column,)), stores))
+    listing = builder.start(scan, access.full_scan(match.index.store))
+    only_values = TableUsage({column}, summed=set(), counted=set(), extremes={}, any_row=True, one_row=False)
+    listing.summary = DistinctValuesSummary(scan, only_values, match, match.equality_count + 1, set(match.serves))
+    code = CodeBuilder({source: "row"})
+    values_of = code.function("rows", f"return frozenset([{code.plain(column)} for row in rows])")(())
+    least_rows = _ROWS_BEFORE_SURE_SKIP if gains_order or is_lone_scan else _ROWS_BEFORE_DOUBTFUL_SKIP
+    return FieldSkip(column, listing, values_of, least_rows)
+
+
+def _merit_of_skipping(free: FreeField) -> tuple[bool, bool, int]:
+    """Return a sort key that is greatest for the field likeliest to have few values, and to repay listing them."""
+    has_constraint = any(free.column.path in rule.paths for rule in free.match.index.store.record.rules)  # as keys do
+    return not has_constraint, free.gains_order, free.match.equality_count
 
 
 def _needs_no_rows(stores: Stores, spec: Spec, source: Source) -> bool:
@@ -227,9 +265,9 @@ def _as_single_page(general: PagedPlan, scan: Scan) -> SinglePagePlan | None:
     single_page = None
     may_have_many_parts = any(isinstance(test, In | Or) for test in path.serves)  # too many for one script
     if path.rank <= access.RANGE and not may_have_many_parts and len(candidates) == 1:
-        single_page = SinglePagePlan(slots, candidates, fallback=general)
+        single_page = SinglePagePlan(slots, candidates, fallback=general, skip=general.skip)
     if path.equality_command and len(scan.conditions) == 1:  # of several conditions, another might name fewer rows
-        return EqualityPlan(slots, candidates, fallback=single_page or general)
+        return EqualityPlan(slots, candidates, fallback=single_page or general, skip=general.skip)
     return single_page
 
 

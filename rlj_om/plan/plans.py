@@ -11,8 +11,9 @@ from rlj_om.backends.store import Shard
 from rlj_om.expr import nodes, wording
 from rlj_om.plan.counting import IndexCounter
 from rlj_om.plan.steps import GroupStep, JoinStep, ReadStep, SortStep, Step, lines
+from rlj_om.schema.tables.table import Column
 
-_LONGEST_PAUSE = 256  # in runs, before a single page is tried again
+_LONGEST_PAUSE = 256  # in runs, before a shortcut that has missed is tried again
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,37 @@ class SubqueriesFirstPlan(QueryPlan):
     rival: RowByRowRival | None = None  # each run takes it if it is the cheaper
 
 
+@dataclass(slots=True)
+class RunNotes:
+    """What the runs of a plan keep for the next ones, about a shortcut that may miss."""
+
+    scriptless_read: Any = None  # read/without_script.py's
+    runs_to_skip: int = 0  # that do not try the shortcut
+    last_pause: int = 0  # the runs that were skipped after the last miss, or 0 if one has succeeded since
+
+    def note_miss(self) -> None:
+        """Skip the next runs, and twice as many after each further miss, so that misses cost little."""
+        self.runs_to_skip = self.last_pause = min(max(2 * self.last_pause, 2), _LONGEST_PAUSE)
+
+    def take_turn(self) -> bool:
+        """Count a run, and tell whether it is to try the shortcut."""
+        if self.runs_to_skip <= 0:
+            return True
+        self.runs_to_skip -= 1
+        return False
+
+
+@dataclass(frozen=True)
+class FieldSkip:
+    """A way to list the values of an index's field that a query leaves free, so that the next field can serve it."""
+
+    column: Column
+    listing: ReadStep  # its summary gives a row for each value
+    values_of: Callable[[list[Any]], frozenset[Any]]  # of those rows, as they compare
+    least_rows: int  # that the query must otherwise read, for it to be worth its round trips
+    notes: RunNotes = field(default_factory=RunNotes, init=False, compare=False)  # it misses if the values are many
+
+
 @dataclass(frozen=True)
 class PagedPlan(QueryPlan):
     """The general plan, which reads any number of pages under a snapshot.
@@ -83,6 +115,7 @@ class PagedPlan(QueryPlan):
     """
 
     candidates: list[PhysicalPlan]  # each run takes the one that is cheapest for its constants
+    skip: FieldSkip | None = field(default=None, kw_only=True)  # to be tried if they all prove costly
 
 
 @dataclass(frozen=True)
@@ -120,15 +153,6 @@ class IndexCountPlan(PagedPlan):
     counter: IndexCounter
 
 
-@dataclass(slots=True)
-class RunNotes:
-    """What the runs of a single-page plan keep for the next ones."""
-
-    scriptless_read: Any = None  # read/without_script.py's
-    runs_to_skip: int = 0  # that go straight to the plan's fallback
-    last_pause: int = 0  # the runs that were skipped after the last miss, or 0 if one has succeeded since
-
-
 @dataclass(frozen=True)
 class SinglePagePlan(PagedPlan):
     """A plan that expects one script to return all its rows, which need only be sorted and projected."""
@@ -139,14 +163,9 @@ class SinglePagePlan(PagedPlan):
 
     def plan_to_try(self) -> PagedPlan:
         """Return this plan, or its fallback if its rows have lately been too many."""
-        if not self.fallback or self.notes.runs_to_skip <= 0:
+        if not self.fallback or self.notes.take_turn():
             return self
-        self.notes.runs_to_skip -= 1
         return self.fallback.plan_to_try() if isinstance(self.fallback, SinglePagePlan) else self.fallback
-
-    def note_miss(self) -> None:
-        """Skip the next runs, and twice as many after each further miss, so that one large parent costs little."""
-        self.notes.runs_to_skip = self.notes.last_pause = min(max(2 * self.notes.last_pause, 2), _LONGEST_PAUSE)
 
 
 @dataclass(frozen=True)

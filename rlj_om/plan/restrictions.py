@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from rlj_om.expr.compile import Params
-from rlj_om.expr.functions import Function
+from rlj_om.expr.functions import AMONG, Function
 from rlj_om.expr.nodes import Compare, In, IsNull, Not, Param, Predicate, Test
 from rlj_om.schema.tables.table import Column
 
@@ -30,14 +30,14 @@ class Restriction(NamedTuple):
     @property
     def is_scattered(self) -> bool:
         """Whether its rows may lie in several places of an index."""
-        return self.op in ("in", "!=", "not in")
+        return self.op in ("in", "!=", "not in", AMONG)
 
     def values(self) -> AllowedValues:
-        """Return a function that gives the values that one of EQUALITIES allows. None stands for NULL."""
+        """Return a function that gives the values that AMONG or an equality allows. None stands for NULL."""
         number = self.number
         if self.op == "null":
             return lambda _p, _key: (None,)
-        return (lambda params, _: params[number]) if self.op == "in" else (lambda params, _: (params[number],))
+        return (lambda params, _: (params[number],)) if self.op == "==" else (lambda params, _: params[number])
 
 
 def _restriction(condition: Predicate) -> Restriction | None:

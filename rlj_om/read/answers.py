@@ -23,10 +23,13 @@ from rlj_om.catalog.tables import MOST_CACHED, Catalog
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Exists, Reachable, Spec, Subquery, walk
 from rlj_om.plan.access import FIRST_RADIUS
+from rlj_om.plan.free_fields import among_listed
 from rlj_om.plan.planner import plan_query, shards_by_slot
 from rlj_om.plan.plans import (
+    FieldSkip,
     IndexCountPlan,
     ListingFallbackPlan,
+    OrderedScanPlan,
     PagedPlan,
     PhysicalPlan,
     QueryPlan,
@@ -40,7 +43,7 @@ from rlj_om.plan.plans import (
 from rlj_om.plan.resolve import tables_in
 from rlj_om.plan.steps import ReadStep
 from rlj_om.plan.subqueries import substituted
-from rlj_om.read import fixpoint, one_trip, summaries, vectors
+from rlj_om.read import fixpoint, one_trip, skipping, summaries, vectors
 from rlj_om.read.allowance import Allowance, PlanTooCostly
 from rlj_om.read.choosing import Ceiling, Contest, Start, adjust_to_progress, first_lookups, is_cheaper_row_by_row
 from rlj_om.read.execution import NO_CUTOFF, Execution
@@ -311,16 +314,18 @@ def _run_from_summary(plans: PagedPlan, execution: Execution, answer: ResultColl
     return plan
 
 
-def _run_cheapest(plans: PagedPlan, execution: Execution, answer: ResultCollector) -> Op[PhysicalPlan | None]:
+def _run_cheapest(
+    plans: PagedPlan, execution: Execution, answer: ResultCollector, ceiling: Ceiling
+) -> Op[PhysicalPlan | None]:
     """Run the candidate that is expected to read least, and return it. One that proves costlier gives way.
 
     The `Contest` measures the candidates, and may read one's first page as it does (`start`). A plan that reads more
     rows than its allowance raises PlanTooCostly. The result is None if they all give way to another form of the query.
     """
     counting = answer.bound_query.spec.wants_only_count
-    contest, ceiling = Contest(plans.candidates, counting), Ceiling(plans, execution)
+    contest, is_lone = Contest(plans.candidates, counting), len(plans.candidates) == 1
     execution.lookups.allowance = Allowance()
-    start = yield from contest.measure(execution)
+    start = yield from contest.measure(execution, few_rows=ceiling.rows if is_lone and plans.skip else None)
     plan = contest.best(start.plan if start else None)
     while not (yield from ceiling.is_passed(contest)):
         if not start or start.plan is not plan:
@@ -329,6 +334,8 @@ def _run_cheapest(plans: PagedPlan, execution: Execution, answer: ResultCollecto
             start = Start(plan, first_lookups(plan, execution, counting))
         assert execution.lookups.allowance
         execution.lookups.allowance.rows = min(contest.allowance(plan), ceiling.rows)
+        if is_lone and plans.skip and ceiling.rows == math.inf:  # nothing can take its place, so it may use screens
+            execution.lookups.allowance = None
         for lookup in start.lookups:  # the contest has weighed their sizes already
             lookup.is_measured = not lookup.ordered
         try:
@@ -343,6 +350,32 @@ def _run_cheapest(plans: PagedPlan, execution: Execution, answer: ResultCollecto
     return None
 
 
+def _run_in_order(
+    plan: OrderedScanPlan, execution: Execution, answer: ResultCollector, ceiling: Ceiling
+) -> Op[PhysicalPlan | None]:
+    """Run a lone candidate unmeasured, since no size tells how soon it will stop. Return None if it gives way."""
+    execution.lookups.allowance = Allowance()
+    execution.lookups.allowance.rows = ceiling.rows
+    counting = answer.bound_query.spec.wants_only_count
+    try:
+        yield from _read_root(plan, first_lookups(plan, execution, counting), execution, answer)
+    except PlanTooCostly as failure:
+        yield from execution.start_again()
+        answer.results, answer.count, execution.lookups.allowance = [], 0, None
+        if (yield from ceiling.is_below(failure.cost)):
+            return None
+        yield from _read_root(plan, first_lookups(plan, execution, counting), execution, answer)
+    return plan
+
+
+def with_listed_values(bound_query: BoundQuery, plans: PagedPlan, execution: Execution) -> BoundQuery:
+    """Return the query with the values that have been listed for the field which it leaves free."""
+    assert plans.skip
+    spec, params = bound_query.spec, bound_query.params
+    spec = spec._replace(where=(among_listed(plans.skip.column, len(params)), *spec.where))
+    return bound_query._replace(spec=spec, params=[*params, execution.listed_values], snapshot=execution.snapshot)
+
+
 def run_best_candidate(plans: PagedPlan, execution: Execution, answer: ResultCollector) -> Op[PhysicalPlan | None]:
     """Run the best candidate to its end, and return it. Return None if the query is to be asked in its other form."""
     bound_query = answer.bound_query
@@ -352,8 +385,11 @@ def run_best_candidate(plans: PagedPlan, execution: Execution, answer: ResultCol
         plan = plans.candidates[0]
         if bound_query.limit == 0:
             return plan
-        if len(plans.candidates) > 1 or isinstance(plans, RewritablePlan):
-            return (yield from _run_cheapest(plans, execution, answer))
+        skip = plans.skip if plans.skip and plans.skip.notes.take_turn() else None
+        if skip and len(plans.candidates) == 1 and isinstance(plan, OrderedScanPlan):
+            return (yield from _run_in_order(plan, execution, answer, Ceiling(plans, execution, skip)))
+        if len(plans.candidates) > 1 or isinstance(plans, RewritablePlan) or skip:
+            return (yield from _run_cheapest(plans, execution, answer, Ceiling(plans, execution, skip)))
         yield from _read_root(
             plan, first_lookups(plan, execution, bound_query.spec.wants_only_count), execution, answer
         )
@@ -373,16 +409,27 @@ def _attempt(catalog: Catalog, answer: ResultCollector, may_sweep: bool) -> Op[l
     return (yield from _plan_and_run(catalog, answer.bound_query, answer, may_sweep)).shards_to_sweep
 
 
-def _plan_and_run(catalog: Catalog, bound_query: BoundQuery, answer: ResultCollector, may_sweep: bool) -> Op[Snapshot]:
-    """Run the query as it is, or else in the form to which its plan gives way. Return the snapshot that it has read."""
+def _plan_and_run(
+    catalog: Catalog, bound_query: BoundQuery, answer: ResultCollector, may_sweep: bool, skip: FieldSkip | None = None
+) -> Op[Snapshot]:
+    """Run the query as it is, or else in the form to which its plan gives way. Return the snapshot that it has read.
+
+    `skip` is the one whose values the query has just been given.
+    """
     bound_query, plans, snapshot = yield from plan_and_run_subqueries(catalog, bound_query)
     lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY_WHEN_STREAMING if answer.streaming else KEYS_IN_MEMORY)
     execution = Executor(lookups, bound_query.params, bound_query.offset, bound_query.limit)
     execution.most_held = bound_query.most_held
     lookups.frontier, lookups.kept_rows = bound_query.frontier, bound_query.kept_rows or lookups.kept_rows
     execution.may_sweep = may_sweep and not answer.streaming
-    if (yield from run_best_candidate(plans, execution, answer)):
+    finished = yield from run_best_candidate(plans, execution, answer)
+    if skip:
+        skipping.note_outcome(skip, finished)
+    if finished:
         return snapshot
+    if plans.skip:
+        listed = with_listed_values(bound_query, plans, execution)
+        return (yield from _plan_and_run(catalog, listed, answer, may_sweep, plans.skip))
     if isinstance(plans, ListingFallbackPlan):
         listed = yield from with_results_of(catalog, bound_query._replace(spec=plans.spec), plans.subqueries, snapshot)
         return (yield from _plan_and_run(catalog, listed, answer, may_sweep))
@@ -454,7 +501,7 @@ def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
         if results is not None:
             plan.notes.last_pause = 0
             return bound_query.shape(results) if bound_query.shape and results else results
-        plan.note_miss()
+        plan.notes.note_miss()
     return (yield from _run_with_retries(catalog, bound_query, streaming=False)).results
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from rlj_om.backends.lookups import Part
 from rlj_om.plan.costs import CHOSEN_KEY_COST, Estimate, Sizes, looks_at_every_key, reading_steps
 from rlj_om.plan.plans import (
+    FieldSkip,
     GroupsFallbackPlan,
     ListingFallbackPlan,
     OrderedScanPlan,
@@ -24,7 +25,7 @@ from rlj_om.plan.plans import (
     SegmentsFallbackPlan,
 )
 from rlj_om.plan.steps import ReadStep, SortStep
-from rlj_om.read import summaries
+from rlj_om.read import skipping, summaries
 from rlj_om.read.allowance import TRIAL_ROWS
 from rlj_om.read.execution import Execution
 from rlj_om.read.executor import Executor
@@ -145,10 +146,13 @@ class Contest:
         self._small_starts: list[PhysicalPlan] = []  # those that are cheap to try, and have not been
         self._tries_left = len(candidates)
 
-    def measure(self, execution: Execution, reads_first_page: bool = True) -> Op[Start | None]:
+    def measure(
+        self, execution: Execution, reads_first_page: bool = True, few_rows: float | None = None
+    ) -> Op[Start | None]:
         """Estimate every candidate. Return the start whose first page the server has read meanwhile, if any.
 
         The script that measures also reads from the likeliest start, so a small query is still one round trip.
+        `few_rows` says how small, where no other plan could be better for so few.
         """
         params, measuring = execution.params, Measuring(execution.snapshot)
         stores = {step.store for plan in self._candidates for step in reading_steps([plan.root, *plan.steps])}
@@ -159,6 +163,7 @@ class Contest:
             lookups = first_lookups(plan, execution, self._counting) if reads_first_page else []
             if len(lookups) == 1 and len(execution.snapshot.slots) == 1:
                 offers.append((Start(plan, lookups), self._program(execution, plan, lookups[0], roots[plan.root][0])))
+                offers[-1][1].few_rows = few_rows
         reply = yield from measuring.run([program for _, program in offers])
         sizes = Sizes(
             {store: sum(map(measuring.size, numbers)) for store, numbers in tables.items()},
@@ -228,7 +233,9 @@ def is_cheaper_row_by_row(rival: RowByRowRival, execution: Execution) -> Op[bool
 class Ceiling:
     """The most that a query's candidates may cost, before it is better to ask the query in another form."""
 
-    def __init__(self, plans: PagedPlan, execution: Execution) -> None:
+    def __init__(self, plans: PagedPlan, execution: Execution, skip: FieldSkip | None) -> None:
+        """`skip` is the plan's own, if this run is to try it."""
+        self._skip = skip
         self._candidates, self._execution = plans.candidates, execution
         self._unmeasured = plans.lookup_candidates if isinstance(plans, ListingFallbackPlan) else []
         self._groups = plans.groups if isinstance(plans, GroupsFallbackPlan) else None
@@ -237,10 +244,15 @@ class Ceiling:
             isinstance(plans, SegmentsFallbackPlan) and execution.rows_needed
         )
         self.rows = few_rows if has_use else math.inf
+        if skip:
+            self.rows = max(few_rows, skip.least_rows)
 
     def is_passed(self, contest: Contest) -> Op[bool]:
-        """Tell whether every candidate costs more. If so, the other form's lookups are first measured, once."""
-        cost = contest.least_cost(self._candidates)
+        """Tell whether every candidate costs more."""
+        return self.is_below(contest.least_cost(self._candidates))
+
+    def is_below(self, cost: float) -> Op[bool]:
+        """Tell whether the other form beats a plan of this cost. If it may, its lookups are first measured, once."""
         if cost > self.rows and self._unmeasured:
             listing = Contest([plan for candidates in self._unmeasured for plan in candidates], counting=False)
             yield from listing.measure(self._execution, reads_first_page=False)
@@ -248,6 +260,10 @@ class Ceiling:
             self.rows, self._unmeasured = max(self.rows, 2 * sum(map(listing.least_cost, self._unmeasured))), []
         if cost > self.rows and self._groups:
             self.rows = yield from self._least_cost_of_groups(self._groups, cost)
+        if cost > self.rows and self._skip:
+            self._execution.listed_values = yield from skipping.listed_values(self._skip, self._execution, cost)
+            if self._execution.listed_values is None:
+                self.rows = math.inf
         return cost > self.rows
 
     def _least_cost_of_groups(self, groups: ReadStep, rival_cost: float) -> Op[float]:

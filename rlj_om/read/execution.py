@@ -73,6 +73,8 @@ class Execution(ABC):
         self.steps_without_summary: set[ReadStep] = set()  # the steps whose indexes have turned out not to be exact
         self.keeps_results = False  # every row that it joins will be in memory at the end anyway
         self.local_indexes: dict[JoinStep, LocalIndex] = {}
+        self.most_groups: int | None = None  # a summary by an index's values gives up if it has more
+        self.listed_values: frozenset[Any] | None = None  # of a field that the query leaves free, if they are few
         self.most_held: int | None = None
         self.state_by_step: dict[Step, Any] = {}  # what each step keeps from one batch to the next
         self.found_by_probes: dict[Step, set[int]] = {}  # the numbers of the rows whose exists() is known to hold

@@ -17,6 +17,7 @@ from rlj_om.read.answers import (
     ResultCollector,
     plan_and_run_subqueries,
     run_best_candidate,
+    with_listed_values,
     with_results_of,
 )
 from rlj_om.read.choosing import Ceiling, Contest
@@ -43,7 +44,7 @@ def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> 
             return lines + explain_plan(plans, plan)
         contest = Contest(plans.candidates, bound_query.spec.wants_only_count)
         yield from contest.measure(execution, reads_first_page=False)
-        if not (yield from Ceiling(plans, execution).is_passed(contest)):
+        if not (yield from Ceiling(plans, execution, plans.skip).is_passed(contest)):
             plan = contest.best()
             return lines + explain_plan(plans, plan, contest.estimates[plan].note)
     else:
@@ -51,6 +52,9 @@ def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> 
         if finished := (yield from run_best_candidate(plans, execution, answer)):
             total = execution.stop(answer.count)
             return [*lines, *explain_plan(plans, finished, execution.note), f"In all{total}"]
+    if plans.skip:
+        lines.append(f"First list the values of {wording.term(plans.skip.column)}, which the query leaves free")
+        return lines + (yield from _explain_lines(catalog, with_listed_values(bound_query, plans, execution), analyze))
     if isinstance(plans, ListingFallbackPlan):
         listed = bound_query._replace(spec=plans.spec)
         listed = yield from with_results_of(catalog, listed, plans.subqueries, snapshot, describe)

@@ -164,6 +164,8 @@ def _page_call(
 
     def make_call(wire: ShardWire) -> ScriptCall:
         most_rows = _MOST_ROWS_WITH_ONE_VALUE if plan.fallback else _MOST_ROWS_BY_KEY
+        if plan.skip and not plan.skip.notes.runs_to_skip:  # for more rows, a free field is better skipped
+            most_rows = min(most_rows, plan.skip.least_rows)
         request = encode(LookupRequest(wire, parts, most_rows, snapshot.BUDGET, check_eviction, children))
         return ScriptCall(sources.LOOKUP, shard.prefix, [request], not plan.fallback, check_eviction)
 

@@ -86,6 +86,8 @@ def fetch_summary(
         fetch
     ):  # they are to be taken out of the counts, which must then be exact
         request["any"] = False
+    if execution.most_groups:
+        request["most_groups"] = execution.most_groups
     request["takes_foreign_rows"] = not (snapshot.is_in_transaction or isinstance(fetch, JoinStep))
     reply = yield from snapshot.receive((yield from snapshot.send(shard.slot, [], ahead=False, summary=request)))
     if reply.summary is None:

@@ -70,6 +70,7 @@ class ReadProgram(Struct, omit_defaults=True):
     wanted: float | None = None  # it reads in order, until this many rows have passed a filter
     measurement: int | None = None  # the place of its lookup in the request's `measure`, from 1
     most_matches: int | None = None  # rows in each join's page
+    few_rows: float | None = None  # a page of so many is read as it is measured, since the plan has no rival below that
     cost_per_row: float = 1  # of the whole plan, for each row of its lookup
     sieves: list[KeySieve] | None = None
     most_sifted: int | None = None  # keys that the sieves test for one page

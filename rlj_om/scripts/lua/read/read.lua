@@ -60,7 +60,7 @@ end
 -- Returns the number of the program that is likeliest to be the cheapest, or 0 if a wrong guess would waste much.
 -- `program.measurement` is the number of its size, and `program.most` the rows in its page. One that reads in order,
 -- and so can stop early, has the number of results `wanted`. `cost_per_row` is what the client last expected the whole
--- plan to cost for each row of its lookup.
+-- plan to cost for each row of its lookup. One that has no rival may say how many are `few_rows`.
 local function likeliest_program(sizes)
   local best, least_cost = 0, math.huge
   for number, program in ipairs(request.programs) do
@@ -68,7 +68,7 @@ local function likeliest_program(sizes)
     -- Reading in order until `wanted` rows pass a filter beats that filter's own index above this many rows.
     local cost = program.wanted and math.sqrt(program.wanted * size) or size * (program.cost_per_row or 1)
     if cost < least_cost then
-      local reads_few_rows = math.min(size, program.most) <= FEW_ROWS
+      local reads_few_rows = math.min(size, program.most) <= (program.few_rows or FEW_ROWS)
       best, least_cost = reads_few_rows and number or 0, cost
     end
   end

@@ -264,7 +264,7 @@ local function summarize(shard, asked)
   elseif asked.within then
     summary = narrowed_groups(shard, asked, changed, math.min(most_groups, most_groups_to_narrow(shard, asked)))
   elseif asked.depth then
-    summary = distinct_groups(shard, asked, changed, most_groups)
+    summary = distinct_groups(shard, asked, changed, math.min(most_groups, asked.most_groups or most_groups))
   else
     local counts = count_rows(shard, asked, asked.any)
     summary = counts and { counts = counts }
