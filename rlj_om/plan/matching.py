@@ -143,6 +143,7 @@ class IndexMatch:
 
         Where its list would make over `most_spans`, the spans keep the listed values, and so are not exact.
         """
+        # The one field after the equalities, or none if they hold them all.
         following = list(zip(self.columns, self.index.fields, strict=False))[self.equality_count :][:1]
         for column, field in following:
             for test in restrictions(self.conditions, "not in", on=column)[:1] if field.ordered else ():
@@ -180,7 +181,10 @@ class IndexMatch:
         return len(self.index.fields) > len(self.index.index.paths)
 
     def with_key_spelt_out(self, keys: Sequence[SortKey]) -> Sequence[SortKey]:
-        """Return the same order, with a composite primary key's fields in its place if those are the index's."""
+        """Return the sort keys with a composite primary key replaced by its fields, if the match is by those fields.
+
+        The order is the same, and can then be compared with the index's, field by field.
+        """
         if not self.is_by_key_fields:
             return keys
         whole = self.columns[0].source.key
@@ -287,7 +291,8 @@ class IndexMatch:
     def _can_sort_keys(self, fields: int) -> bool:
         """Tell whether a script can put in order the primary keys of the rows that tie in this many leading fields.
 
-        It compares whole numbers. Texts are in order already, if no other field comes before them.
+        It can compare whole numbers. Text keys end the index's entries, so they are in order already where the rows tie
+        in every field. Neither holds if keys are stored as an enum's names (`key_names`), or ignore case (`fold`).
         """
         store = self.index.store
         are_texts_in_order = store.key_kind is kinds.TEXT and fields == len(self.index.fields)
@@ -338,9 +343,10 @@ def _usable_columns(
 
 
 def _composite_key_by_fields(store: Store, source: Source) -> list[tuple[SortedIndex, list[Column]]]:
-    """Return a composite primary key's sorted set as a compound index, which is spelt alike, with its columns.
+    """Return the sorted set of a composite primary key as an index on the key's fields, with those columns.
 
-    The list is empty if the table has no such set.
+    Its entries are spelt as a compound index's would be, so conditions on the leading fields can use it. The list has
+    that one item, or none if the table has no such set, or if the model does not read the values just as it has them.
     """
     key, index = source.key, store.index("order", store.key_path)
     if not (isinstance(key, CompositeKey) and index and key.path == store.key_path):
@@ -348,7 +354,7 @@ def _composite_key_by_fields(store: Store, source: Source) -> list[tuple[SortedI
     are_fields_spelt_alike = all(part.kind.token and not (part.reshaped or part.path.fold) for part in key.parts)
     if not (are_fields_spelt_alike and store.reads_as_indexed(source.table)):
         return []
-    as_compound = Index("compound", tuple(part.path for part in key.parts), "+" * len(key.parts))
+    as_compound = Index("compound", tuple(part.path for part in key.parts), "+" * len(key.parts))  # all ascending
     return [(SortedIndex(store, index, as_compound), list(key.parts))]
 
 
@@ -368,9 +374,10 @@ def index_matches(
 
 
 def whole_key_matches(store: Store, source: Source, conditions: Sequence[Predicate]) -> Iterator[IndexMatch]:
-    """Yield the match that has the order of a whole composite primary key, by which pages are sorted.
+    """Yield a match that reads rows in the order of a composite primary key, within conditions on its leading fields.
 
-    There is one only if conditions on the key's leading fields leave the rows in one span.
+    A page is sorted by the key as one column, but the conditions name its fields. So this match has the one column, and
+    takes its span from a match by the fields. There is one only if those conditions leave the rows in one span.
     """
     for index, columns in _composite_key_by_fields(store, source):
         by_fields = IndexMatch(index, columns, conditions, None)
@@ -393,6 +400,7 @@ def exclusion_matches(store: Store, conditions: Sequence[Predicate]) -> Iterator
     """
     tests = sorted(restrictions(conditions, "!=", "not in", "not null"), key=lambda test: test.op == "not null")
     for column, own in by_column(tests).items():
+        # A value of a unique column rules out only one row, but many may be NULL. Any "not null" test is sorted last.
         may_exclude_many_rows = own[-1].op == "not null" or not is_unique(store, column.path)
         match = None if column.many else single_column_match(store, column, conditions)
         if match and may_exclude_many_rows and match.index.fields[0].ordered and not match.equality_count:

@@ -8,6 +8,10 @@ and sums by group that the indexes give, in place of the rows.
 A `JoinGraph` has the query's `tables`, the `conditions` that are left between them, any vector search (`nearest`), and
 the operators `above` the joins, lowest first. A path's `ranked_parts` picks just a page's rows by their ranks, and its
 `equality_command` names one value's rows in one Redis command.
+
+A plan with a fallback also holds another form of the query, to which a run turns unless the first form proves cheap.
+A listing is an uncorrelated subquery of such a form, which is run first. A plan has a candidate for each start, whose
+`root` reads the first table. A seek finds a left row's matches in a sorted index, and `is_exact` if it finds no others.
 """
 
 from __future__ import annotations
@@ -133,7 +137,11 @@ def _can_be_measured(spec: Spec, stores: Stores) -> bool:
 
 
 def _with_groups(general: PagedPlan, spec: Spec, stores: Stores) -> GroupsFallbackPlan | None:
-    """Return the plan with a fallback for the rows that a subquery picks in each group, if indexes lead to those."""
+    """Return the plan with a fallback for a test such as `at == (select max(at) ...)`, or None if none would help.
+
+    The fallback lists the groups, and looks up the rows picked in each. It is offered only if an index gives the groups
+    without reading rows, and the lookup fetches no row but the picked ones.
+    """
     joins = [step for step in general.candidates[0].steps if isinstance(step, JoinStep)]
     if any(has_subquery(link.other) for step in joins if step.seek for link in step.seek.comparisons):
         return None  # a join looks the picked rows up already
@@ -151,7 +159,11 @@ def _with_groups(general: PagedPlan, spec: Spec, stores: Stores) -> GroupsFallba
 
 
 def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFallbackPlan | None:
-    """Return the plan with a fallback that first lists some values, if its listings may be cheap."""
+    """Return the plan with a fallback that first lists some values, and then finds rows by `x in (those values)`.
+
+    That serves an OR across tables (the `unions`), an exists() or an exclusion. The first form whose listings may be
+    cheap is taken: each needs an index, unless the form `is_worth_a_scan`. Return None if there is no such form.
+    """
     unions = list(rewritings.with_listed_branches(spec, stores))
     forms = unions or [
         *rewritings.with_listed_ranges(spec, stores),
@@ -210,7 +222,11 @@ def _needs_no_rows(stores: Stores, spec: Spec, source: Source) -> bool:
 
 
 def _with_segments(general: PagedPlan, spec: Spec, stores: Stores) -> SegmentsFallbackPlan | None:
-    """Return the plan with a fallback for a page that is sorted by a left-joined column, if an index has that order."""
+    """Return the plan with a fallback for a page that is sorted by a left-joined column, if an index has that order.
+
+    The fallback is two queries, the segments: for the rows where the column is NULL, and for those where it has a
+    value. In the second the join is an inner one, so reading can start from that index.
+    """
     segments = rewritings.split_at_padding(spec)
     if segments and _ordered_starts(rewritten_join_graph(logical.build(segments.with_value)), stores):
         return SegmentsFallbackPlan(general.slots, general.candidates, segments.in_order())
@@ -344,7 +360,11 @@ def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
 
 
 def _has_rival_outside(graph: JoinGraph, stores: Stores, starts: list[StartingPoint]) -> bool:
-    """Tell whether the first start is in an exists(), whose few rows may lead to many, and another is outside it."""
+    """Tell whether the best start is inside an exists(), and the query could also start outside that exists().
+
+    The few rows inside may lead to many, so the other starts are then kept to be measured. A start's `exit` is its way
+    out of an exists(), and is None for a table of the query itself.
+    """
     if not (way_out := starts[0].exit):
         return False
     is_elsewhere = [not start.exit or start.exit.condition != way_out.condition for start in starts]
@@ -352,9 +372,11 @@ def _has_rival_outside(graph: JoinGraph, stores: Stores, starts: list[StartingPo
 
 
 def _spare_starts(stores: Stores, scans: list[Scan], starts: list[StartingPoint]) -> list[StartingPoint]:
-    """Return scans of the tables whose filters no index serves, and of the first if all starts are in an exists().
+    """Return further starts that read a whole table, in case it proves smaller than what the indexed `starts` lead to.
 
-    A scan that skips excluded values is a rival to a table's other starts too, unless the query has one plain lookup.
+    A table gets one if it has a filter but no start. It also does if its scan skips values, as for `!=`, that no start
+    skips, unless the query has just one plain lookup. Failing those, the first table gets one if all the starts are
+    inside an exists().
     """
     started, served = {start.scan.source for start in starts}, {test for s in starts for test in s.access.serves}
     has_one_lookup = len(starts) == 1 and starts[0].access.rank < access.ORDERED
@@ -398,6 +420,7 @@ def _ordered_starts(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
     """Return the starts that read a table in the query's order, if only its first rows are wanted."""
     graph = _with_sort_for_extreme(graph)
     wanted = _first_rows_wanted(graph) or ordering.first_parents_wanted(graph) or ordering.first_groups_wanted(graph)
+    # A left-joined table cannot be read first, since its index lacks the rows that have no match.
     inner = [table.scan for table in reversed(graph.tables) if not table.outer] if wanted else []
     for scan in inner:
         if paths := list(ordering.in_order(stores[scan.source.table], scan, wanted.keys if wanted else ())):
@@ -409,8 +432,10 @@ def _shortlist(starts: list[StartingPoint], ordered: list[StartingPoint]) -> lis
     """Keep the first few starts, and the ordered ones in place of any whose conditions they serve too."""
 
     def is_better_read_in_order(start: StartingPoint) -> bool:
+        """Tell whether an ordered start serves all the conditions that this one does, and so makes it needless."""
         served = set(start.access.serves)
-        # A value's few rows are read sooner than chosen among, so that lookup stays beside a path that chooses keys.
+        # A path that `chooses_keys` has a script look through a value's entries for the first primary keys. If those
+        # are few, just reading their rows is faster, so such a path displaces no lookup.
         rivals = [other.access for other in ordered if not other.access.chooses_keys]
         return bool(served) and any(served <= set(rival.serves) for rival in rivals)
 

@@ -3,6 +3,11 @@
 A `Spec` is a query's clauses. It is `plain` if it has no grouping, paging or vector search. A `Source` is a table or an
 alias as a query names it. A condition is local to a source if a row of that source alone decides it. A left join pads a
 row that has no match with NULLs. A `ValueSet` is a subquery that lists the values of one column.
+
+A listing is a test `x in (select y ...)` whose subquery names no outer row, and so is run once, before the query. The
+target is the table whose rows it finds. An `IndexMatch` is a sorted index fitted to conditions: it `serves` some of
+them, and equalities hold its first `equality_count` fields. An order's `agreeing_fields` counts those too, so the index
+helps with the order only if there are more. A column whose path has `fold` compares regardless of case.
 """
 
 from __future__ import annotations
@@ -94,10 +99,12 @@ def with_listed_branches(spec: Spec, stores: Stores) -> Iterator[ListedForm]:
         if not (isinstance(node, Or) and _is_across_tables(node)):
             continue
         unions = [union for target in _inner_sources(spec) if (union := _union_on(target, node, spec, stores))]
-        # Listed keys of a parent lead to all of its children, of which the branch may have wanted few.
+        # Those that list the target's own primary keys go last. Such a key is a parent's, and leads to all of its
+        # children, of which the branch may have wanted few.
         unions.sort(key=lambda union: sum(test.term is union.target.key for test in union.listed))
         for union in unions:
             others = [condition for condition in where if condition is not node]
+            # A union that lets other rows through only finds candidates, so the OR as written is still tested.
             original = [] if union.is_exact else [hide_from_planner(node)]
             yield ListedForm(
                 spec._replace(where=(*others, union.condition, *original)),
@@ -123,7 +130,11 @@ class _Union(NamedTuple):
 
 
 def _union_on(target: Source, node: Or, spec: Spec, stores: Stores) -> _Union | None:
-    """Return the OR as one on the target alone, or None if some branch leads to the target's rows by no index."""
+    """Return the OR as one on the target alone, or None if some branch leads to the target's rows by no index.
+
+    Each branch keeps its tests of the target. If no index serves those, it gains a listing on an indexed column, made
+    from its exists() or from its tests of a joined table. The result is also None if no branch needs a listing.
+    """
     store, branches, listed, is_exact = stores[target.table], [], [], True
     for branch in (part for part in node.parts if not isinstance(part, Truth) or part.value):
         tests = conjuncts([branch])
@@ -146,7 +157,7 @@ def _union_on(target: Source, node: Or, spec: Spec, stores: Stores) -> _Union | 
 
 
 def _listing(column: Column, values: Column, rows: Spec) -> InQuery:
-    """Return the test that a column has one of the values that another has in some rows."""
+    """Return the test `column in (select values from rows)`, whose list leaves out NULL."""
     # One NULL in the list would keep `not in` from holding for any row.
     present = [Not(IsNull(values))] if values.nullable or _is_left_joined(values.source, rows) else []
     selected = rows._replace(where=(*rows.where, *present), select=(values,), order=(), distinct=False)
@@ -164,7 +175,11 @@ def _exists_as_listing(target: Source, test: Predicate) -> Iterator[InQuery]:
 
 
 def _joined_as_listings(target: Source, tests: Sequence[Predicate], spec: Spec, stores: Stores) -> Iterator[InQuery]:
-    """Yield the listings that lead to the target, along the query's joins, from a table with indexed tests."""
+    """Yield listings that find the target's rows from another table, on which an index serves some of the tests.
+
+    From each such table it follows the query's equalities, breadth first, until one leads to the target. The tables on
+    the way are joined in the subquery, as in `order.client in (select id from client where email == y)`.
+    """
     always = conjuncts([*spec.where, *(test for join in spec.joins if not join.outer for test in join.on)])
     if_matched = {join.source: conjuncts(join.on) for join in spec.joins if join.outer}
     for first in spec.sources:
@@ -279,10 +294,14 @@ class Segments(NamedTuple):
 
 
 def split_at_padding(spec: Spec) -> Segments | None:
-    """Split a page that is sorted first by a left-joined column. Without its NULLs, the join is an inner one."""
+    """Split a page that is sorted first by a left-joined column into a query for its NULLs, and one for its values.
+
+    In the second the join is an inner one, so it can start from the column's index. Return None for any other query.
+    """
     if not spec.has_limit_or_offset or spec.grouped or spec.distinct:
         return None
     match spec.order:
+        # NULLS FIRST or NULLS LAST comes as a sort by `column is null`, and then by the column.
         case (SortKey(ScalarCall(functions.IS_NULL, (moved,)), are_nulls_first), SortKey(Column() as column), *_):
             keys = spec.order[1:] if moved is column else ()
         case (SortKey(Column() as column, descending), *_):
@@ -292,7 +311,7 @@ def split_at_padding(spec: Spec) -> Segments | None:
     is_padded = _is_left_joined(column.source, spec)
     if not (keys and is_padded and _is_one_field(column)) or any(rejects_null(test, column) for test in spec.where):
         return None
-    # Where a required field is NULL, so are all the others of its table.
+    # Where a required field is NULL, so are all the others of its table, so the NULL segment need not sort by them.
     own_keys = [key for key in keys if isinstance(key.term, Column) and key.term.source is column.source]
     later_keys = [key for key in keys[1:] if column.nullable or key not in own_keys]
     return Segments(
@@ -303,7 +322,7 @@ def split_at_padding(spec: Spec) -> Segments | None:
 
 
 def with_absent_children(spec: Spec) -> Spec:
-    """Add `not exists` for each left join to children of which only the padded rows are kept.
+    """Add `not exists(child)` to a query for childless parents, written as `left join child where child.id is null`.
 
     A parent is then dropped at its first child, where the join would have read them all.
     """
@@ -311,6 +330,7 @@ def with_absent_children(spec: Spec) -> Spec:
     tests = []
     for join in spec.joins:
         own = [term for term in null if isinstance(term, Column) and term.source is join.source and _is_one_field(term)]
+        # The column has a value in every matching child, so its NULL can only mean that there is none.
         is_absent = any(not column.nullable or rejects_null(And(join.on), column) for column in own)
         is_by_parent_key = any(link.other is link.other.source.key for link in _links(join.source, conjuncts(join.on)))
         if join.outer and is_absent and is_by_parent_key and not has_subquery(join.on):
