@@ -147,7 +147,10 @@ def cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
 def _links_of_frontier(
     catalog: Catalog, snapshot: Snapshot, kept_rows: KeptRows, links: Spec, frontier: Frontier | None
 ) -> Op[list[Any]]:
-    """Run a fixpoint's query, whose only parameter is the frontier's values if there is a frontier."""
+    """Read the links of a tree or graph that start at the frontier, the values just reached, or with None all links.
+
+    A frontier's rows go into `kept_rows`, so that the outer query need not fetch them again.
+    """
     query = BoundQuery(links, [], gives_single_items=False, snapshot=snapshot)
     if not frontier:  # it reads the whole table, most of which is not worth keeping
         return (yield from rows(catalog, query))
@@ -412,8 +415,11 @@ def _attempt(catalog: Catalog, answer: ResultCollector, may_sweep: bool) -> Op[l
 def _plan_and_run(
     catalog: Catalog, bound_query: BoundQuery, answer: ResultCollector, may_sweep: bool, skip: FieldSkip | None = None
 ) -> Op[Snapshot]:
-    """Run the query as it is, or else in the form to which its plan gives way. Return the snapshot that it has read.
+    """Run the query and hand its results to `answer`. Return the snapshot that it has read.
 
+    If every candidate proves too costly, the query is run in its plan's other form. A ListingFallbackPlan first runs
+    subqueries that list the values to look up. A SegmentsFallbackPlan has queries whose results follow each other.
+    A FieldSkip lists the values of an index's field that the query leaves free, so that the next field can serve it.
     `skip` is the one whose values the query has just been given.
     """
     bound_query, plans, snapshot = yield from plan_and_run_subqueries(catalog, bound_query)

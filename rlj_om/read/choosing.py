@@ -231,7 +231,16 @@ def is_cheaper_row_by_row(rival: RowByRowRival, execution: Execution) -> Op[bool
 
 
 class Ceiling:
-    """The most that a query's candidates may cost, before it is better to ask the query in another form."""
+    """The most that a query's candidates may cost, in `rows`, before it is better to ask the query in another form.
+
+    The plan's class, or its `skip`, says which other form there is. With none, the ceiling is infinite.
+
+    - ListingFallbackPlan: first list the values that an OR across tables, an exists() or an exclusion allows, and then
+      look those up. Its `lookup_candidates` are the plans for that listing.
+    - GroupsFallbackPlan, a kind of that: go through the `groups`, and look up the rows that a subquery picks in each.
+    - SegmentsFallbackPlan: for a page sorted by a left-joined column, ask separately for the rows where that is NULL.
+    - FieldSkip: list the values of an index's field that the query leaves free, so that the next field can serve it.
+    """
 
     def __init__(self, plans: PagedPlan, execution: Execution, skip: FieldSkip | None) -> None:
         """`skip` is the plan's own, if this run is to try it."""

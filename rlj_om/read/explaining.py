@@ -3,6 +3,10 @@
 An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A plan has
 `candidates`, each with a root, the step that reads its first table. A `Contest` has the server measure them, and
 estimates how many rows each would read.
+
+If every candidate costs more than a `Ceiling`, the query is asked in another form. A ListingFallbackPlan first runs
+subqueries that list the values to look up. A SegmentsFallbackPlan has two queries whose results follow each other. A
+plan's `skip` lists the values of an index's field that the query leaves free, so that the next field can serve it.
 """
 
 from rlj_om.catalog.tables import Catalog

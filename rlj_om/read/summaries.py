@@ -129,7 +129,7 @@ def fetch_all_groups(execution: Execution, fetch: ReadStep) -> Op[list[Any] | No
         rows += groups
     if has_changed_rows:
         rows += fetch.filter_rows(execution.params, execution.old_versions(fetch))
-        execution.from_summary = False
+        execution.from_summary = False  # ordinary rows are now mixed with the groups
     return rows
 
 
