@@ -276,10 +276,10 @@ class Save(Intent):
         if ttl is None and not current and self.table.meta.ttl is not None:
             ttl = default_ttl(self.table)
         if ttl is not None:
-            doc = with_carried_over(self.codec, doc, current, bool(origin), draft.deadline_in(ttl))
+            doc = with_carried_over(self.codec, doc, current, unknown=bool(origin), deadline=draft.deadline_in(ttl))
             draft.end(store, doc)
         elif current:
-            doc = with_carried_over(self.codec, doc, current, bool(origin))
+            doc = with_carried_over(self.codec, doc, current, unknown=bool(origin))
         if self.field_ttls or self.table.triggers.field_ttls:
             doc = self._with_field_ttls(draft, doc, self.field_ttls)
         if self.codec.guards_writes:
