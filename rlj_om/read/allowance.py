@@ -1,13 +1,13 @@
 """Limits what a plan may read while another plan could take its place."""
 
 TRIAL_ROWS = 60  # that are read of a lookup before it is worth a round trip to measure the rest
-SPARE_RESULTS = 2  # that a page is sized for, since one that falls short costs a round trip
+_SPARE_RESULTS = 2  # that a page is sized for, since one that falls short costs a round trip
 FIRST_PAGE = 100  # rows, where a few results will do but some rows give none
 
 
 def rows_for_missing_results(missing: int, results: int, rows_read: int) -> int:
     """Return how many more rows should give the missing results, at the rate of those so far."""
-    return (missing + SPARE_RESULTS) * rows_read // max(results, 1)
+    return (missing + _SPARE_RESULTS) * rows_read // max(results, 1)
 
 
 def next_page_size(likely_rows: int, rows_read: int) -> int:

@@ -26,7 +26,7 @@ from rlj_om.plan.plans import (
 )
 from rlj_om.plan.steps import ReadStep, SortStep
 from rlj_om.read import skipping, summaries
-from rlj_om.read.allowance import TRIAL_ROWS
+from rlj_om.read.allowance import FIRST_PAGE, TRIAL_ROWS, next_page_size, rows_for_missing_results
 from rlj_om.read.execution import Execution
 from rlj_om.read.executor import Executor
 from rlj_om.read.lookup import ShardLookup
@@ -35,10 +35,8 @@ from rlj_om.read.text.ranking import candidates_of
 from rlj_om.scripts.read_protocol import ReadProgram
 from rlj_om.wire.effects import Op
 
-_FIRST_PAGE = 100  # rows, where a few results will do but some rows give none
 _ROWS_FOR_A_RESULT = 8  # that a plan may read before another form of its query is worth its round trips
 _ROWS_FOR_A_GROUP = 32  # that could be read and tested in the time that it takes to look its picked rows up
-_SPARE_RESULTS = 2  # that a page is sized for, since one that falls short costs a round trip
 
 
 def _may_read_in_order(plan: PhysicalPlan, execution: Execution) -> bool:
@@ -105,7 +103,7 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
         lookups = execution.tasks(root, path.parts(params))
     needed = plan.results_needed(execution.rows_needed)
     if needed and stops_early(plan, execution, counting):
-        page_size = max(needed + 1, _FIRST_PAGE if counting and plan.may_drop_rows else 0)
+        page_size = max(needed + 1, FIRST_PAGE if counting and plan.may_drop_rows else 0)
         if path.chooses_keys and not set(root.conditions) <= set(path.serves):
             page_size = max(page_size, TRIAL_ROWS)  # so that a value's few rows take one round trip, whichever pass
         for lookup in lookups:
@@ -122,9 +120,8 @@ def adjust_to_progress(plan: PhysicalPlan, execution: Execution, lookup: ShardLo
     results = len(execution.state_by_step.get(sorts[0], ())) if sorts else 0
     missing = (execution.rows_needed or 0) - results
     if results and missing > 0:
-        likely_rows = (missing + _SPARE_RESULTS) * rows_read // results
-        # The pages still grow, so that there are few of them if the results dry up.
-        lookup.most = min(lookup.most, max(likely_rows, rows_read // 2, _FIRST_PAGE))
+        likely_rows = rows_for_missing_results(missing, results, rows_read)
+        lookup.most = min(lookup.most, next_page_size(likely_rows, rows_read))
         if results >= missing and execution.lookups.allowance:
             execution.lookups.allowance.extend()
 
