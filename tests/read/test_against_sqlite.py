@@ -28,7 +28,7 @@ MOST_ROWS = 1000
 def tiny_pages(monkeypatch):
     """With tiny pages, these few rows need the paging and prefetching that large tables do."""
     for module in [module for name, module in sys.modules.items() if name.startswith("rlj_om.read")]:
-        for name, size in {"BUDGET": 7, "FIRST_PAGE": 2, "_FIRST_PAGE": 2, "_MOST_PAIRS": 5}.items():
+        for name, size in {"BUDGET": 7, "FIRST_PAGE": 2, "_MOST_PAIRS": 5}.items():
             if hasattr(module, name):
                 monkeypatch.setattr(module, name, size)
 
