@@ -67,7 +67,8 @@ class TransactionScope:
         self.parent = parent
         self.is_call = is_call  # it covers the hooks and validators that the call runs, but no task that they start
         self.has_ended = False
-        self.has_failed = False  # an error has ended the block or savepoint
+        self._has_failed = False  # an error has ended the block or savepoint
+        self._may_have_left_tasks = False  # when it failed, as a failed `gather` leaves its other tasks running
         self._task, self._thread, self._forks = current_task(), threading.get_ident(), _forks
         self._helpers: dict[int, Helper] = {}  # those that have used it; once it has ended, those that outlived it
         self._awaited_helpers: set[int] = set()  # the ids of those whose waiting tasks have been found
@@ -134,11 +135,27 @@ class TransactionScope:
             if self._has_started(task):
                 self._helpers[id(task)] = task
 
+    def note_failure(self) -> None:
+        """Note that an error is ending the block or savepoint, and whether it leaves tasks that it was waiting for.
+
+        If it leaves none, a `gather` that fails later belongs to a task that is on its own, and is let be.
+        """
+        self._has_failed = True
+        # Without a task of its own, it does not know which loops it has run.
+        self._may_have_left_tasks = self._task is None or any(
+            self._has_started(task) and waiting_tasks.has_wait_ended_without(task)
+            for task in asyncio.all_tasks(self._task.get_loop())
+        )
+
+    def _has_left_caller_behind(self) -> bool:
+        """Tell whether the running code is a part of the failed scope's work, and so would commit half of that."""
+        is_left_by_gather = self._may_have_left_tasks and waiting_tasks.has_wait_ended_without_caller()
+        return is_left_by_gather or waiting_tasks.is_this_thread_cancelled()
+
     def _covers_caller(self) -> bool:
         """Return whether the running code is inside this scope. Raise if it was a part of it, and has outlived it."""
         if self.has_ended:
-            # A failed `gather` leaves its other tasks running. They would commit their half of what was rolled back.
-            if self.has_failed and waiting_tasks.has_wait_been_given_up():
+            if self._has_failed and self._has_left_caller_behind():
                 raise scope_ended_error()
             if self._helpers and self._is_outlived_by_caller():
                 raise scope_ended_error()

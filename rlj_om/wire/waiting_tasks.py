@@ -67,16 +67,20 @@ def waiting_for(future: Any, links: tuple[str, ...] = _LINKS) -> Iterator[Task]:
     return (found for found in _all_led_to(future, links) if isinstance(found, asyncio.Task))
 
 
-def has_wait_been_given_up() -> bool:
-    """Tell whether a wait for the running task or thread has ended without it, as that of a failed `gather` does.
+def has_wait_ended_without(future: Any) -> bool:
+    """Tell whether a wait for a future or a task has ended without it, as that of a failed `gather` does."""
+    return any(isinstance(found, asyncio.Future) and found.done() for found in _all_led_to(future, _LINKS))
 
-    Cancelling `to_thread` ends its wait in the same way, since the thread cannot be stopped.
-    """
-    return any(
-        isinstance(found, asyncio.Future) and found.done()
-        for running in (current_task(), _future_of_this_thread())
-        for found in _all_led_to(running, _LINKS)
-    )
+
+def has_wait_ended_without_caller() -> bool:
+    """Tell whether a wait for the running task or thread has ended without it."""
+    return has_wait_ended_without(current_task()) or has_wait_ended_without(_future_of_this_thread())
+
+
+def is_this_thread_cancelled() -> bool:
+    """Tell whether the `to_thread` that runs in this thread has been cancelled, which cannot stop the thread."""
+    awaited = _all_led_to(_future_of_this_thread(), _LINKS)
+    return any(isinstance(found, asyncio.Future) and found.cancelled() for found in awaited)
 
 
 def _all_led_to(future: Any, links: tuple[str, ...]) -> Iterator[Any]:

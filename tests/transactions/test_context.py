@@ -280,6 +280,36 @@ def test_a_helper_that_a_failed_block_was_waiting_for_commits_nothing_later(bank
     assert sorted(balances(Account)) == [1, 2]
 
 
+def test_a_task_on_its_own_may_give_up_its_own_waits_after_its_block_has_failed(bank):
+    async def fail():
+        raise Stop
+
+    async def finish():
+        pass
+
+    async def create(number):
+        await asyncio.sleep(0)  # by now its sibling has ended the wait
+        await bank.Account.acreate(id=number)
+
+    async def worker():
+        with suppress(Stop):
+            await asyncio.gather(fail(), gathered := asyncio.create_task(create(4)))
+        await gathered
+        tasks = [asyncio.create_task(finish()), asyncio.create_task(create(3))]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*tasks)
+
+    async def main():
+        with suppress(Stop):
+            async with transaction():
+                working = asyncio.create_task(worker())
+                raise Stop
+        await working
+
+    asyncio.run(main())
+    assert sorted(balances(bank.Account)) == [1, 2, 3, 4]
+
+
 def test_a_cancelled_call_leaves_no_write_and_frees_the_block(bank):
     async def main():
         async with transaction():

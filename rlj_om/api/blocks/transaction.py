@@ -169,7 +169,8 @@ class Transaction:
         has_moved = not opened.close() and opened.is_generators
         if ending.is_from_parent_process:  # the parent commits it
             return None
-        ending.has_failed = error is not None and not ending.is_call  # before it ends, which other threads may see
+        if error is not None and not ending.is_call:
+            ending.note_failure()  # before it ends, which other threads may see
         block, is_outlived = ending.block, ending.end() or has_moved
         is_abandoned = ending.parent is not None and ending.parent.is_abandoned  # that rollback covers this one
         if (error is not None or is_outlived) and not is_abandoned:
