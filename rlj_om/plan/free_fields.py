@@ -45,29 +45,32 @@ def free_fields(
 
     So a query is never held up for an index that may prove worse than one which it has.
     """
-    paths = [plan.root.access for plan in candidates]
-    served = {test for path in paths if path.rank != access.ALL for test in path.serves}
+    paths = [plan.root.access for plan in candidates]  # how each candidate finds its first table's rows
+    served_already = {test for path in paths if path.rank != access.ALL for test in path.serves}
     order = _order_of_first_rows(graph)
+    # An outer join's conditions do not hold for all the query's rows, so they cannot narrow a listing.
     for scan in (table.scan for table in graph.tables if not table.outer):
         store = stores[scan.source.table]
-        if not store.reads_as_indexed(scan.source.table):
+        if not store.reads_as_indexed(scan.source.table):  # the model may read other values than the index would list
             continue
         for match in index_matches(store, scan.source, scan.conditions):
             for skipping in _matches_past_free_fields(match):
                 tests = {test for test in skipping.serves if test in scan.conditions}
-                agreeing = skipping.order_across_spans(order).agreeing_fields - skipping.equality_count
+                # The fields, after the equalities and the listed ones, in which the index has the query's order.
+                ordered_fields = skipping.order_across_spans(order).agreeing_fields - skipping.equality_count
                 has_order_already = any(path.sorted_by and tests <= set(path.serves) for path in paths)
-                gains_order = agreeing > 0 and not has_order_already
-                if tests >= served and (gains_order or tests > served):
+                gains_order = ordered_fields > 0 and not has_order_already
+                if tests >= served_already and (gains_order or tests > served_already):
                     yield FreeField(match, match.columns[match.equality_count], gains_order)
 
 
 def _order_of_first_rows(graph: JoinGraph) -> Sequence[SortKey]:
     """Return the order in which a page, or MIN and MAX of one column, need only the first or last of the rows."""
-    match graph.above[0]:
+    match graph.above[0]:  # the first operator after the joins
         case logical.LogicalSort(keys=keys, paged=True):
             return keys
-        case logical.LogicalGroup(_, (), wanted):
+        case logical.LogicalGroup(_, (), wanted):  # aggregates of all the rows, with no grouping
+            # For a MIN or MAX, its column and the sort key that puts it first. For any other aggregate, None.
             extremes = [ordering.extreme_of([item]) for item in wanted]
             columns = {extreme and extreme[0] for extreme in extremes}
             if len(columns) == 1 and extremes[0]:
@@ -80,8 +83,9 @@ def _matches_past_free_fields(match: IndexMatch) -> Iterator[IndexMatch]:
     while match.equality_count + 1 < len(match.columns):
         column = match.columns[match.equality_count]
         has_many_values = column.kind in (kinds.FLOAT, kinds.GEO) or is_unique(match.index.store, column.path)
-        if has_many_values or restrictions(match.serves, on=column):
+        is_free = not restrictions(match.serves, on=column)
+        if has_many_values or not is_free:
             return
         # It is only planned, so any parameter will do.
-        match = IndexMatch(match.index, match.columns, (among_listed(column, 0), *match.conditions), None)
+        match = IndexMatch(match.index, match.columns, (among_listed(column, 0), *match.conditions), key=None)
         yield match

@@ -70,7 +70,7 @@ from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.screens import screening_tests
 from rlj_om.plan.seeks import WantedMatches, join_comparisons
 from rlj_om.plan.sieves import add_sieves
-from rlj_om.plan.steps import GroupStep, IncludeStep, JoinStep, ProjectStep, SortStep, Step
+from rlj_om.plan.steps import GroupStep, IncludeStep, JoinStep, ProjectStep, ReadStep, SortStep, Step
 from rlj_om.plan.summaries.distinct_values import DistinctValuesSummary
 from rlj_om.plan.table_usage import TableUsage
 from rlj_om.schema.tables.table import Column, Source, Table
@@ -186,31 +186,55 @@ def _with_listing(general: PagedPlan, spec: Spec, stores: Stores) -> ListingFall
 
 
 def _field_skip(general: PagedPlan, graph: JoinGraph, stores: Stores) -> FieldSkip | None:
-    """Return the way to skip a field that the query leaves free, if an index would then serve more of the query."""
-    root, is_lone = general.candidates[0].root, len(general.candidates) == 1
-    is_lone_scan = is_lone and root.access.rank == access.ALL
-    is_measured_apart = len(general.slots) > 1 or len(root.store.shards) > 1  # which takes a round trip of its own
-    if root.summary or (is_lone and is_measured_apart and root.access.rank < access.ORDERED):
+    """Return the way to skip an index's field that the query leaves free, or None if no index would then serve more.
+
+    With an index on (state, due), a query by `due` alone can first list the states, and then read a range for each.
+    A run does so only if it would otherwise read more than the skip's `least_rows`.
+    """
+    root, is_only_candidate = general.candidates[0].root, len(general.candidates) == 1
+    # A skip has each run measure its lookup. Over several slots or partitions, that takes a round trip of its own.
+    measuring_adds_a_trip = is_only_candidate and (len(general.slots) > 1 or len(root.store.shards) > 1)
+    is_narrowed_already = root.access.rank <= access.RANGE
+    if root.summary or (measuring_adds_a_trip and is_narrowed_already):
         return None
-    found = max(free_fields(graph, general.candidates, stores), key=_merit_of_skipping, default=None)
-    if not found:
+    free = max(free_fields(graph, general.candidates, stores), key=_merit_of_skipping, default=None)
+    if not free:
         return None
-    match, column, gains_order = found
-    source, scan = column.source, Scan(column.source, tuple(match.serves))
-    builder = PlanBuilder(stores, _parsers(Spec(source, where=scan.conditions, select=(column,)), stores))
-    listing = builder.start(scan, access.full_scan(match.index.store))
-    only_values = TableUsage({column}, summed=set(), counted=set(), extremes={}, any_row=True, one_row=False)
-    listing.summary = DistinctValuesSummary(scan, only_values, match, match.equality_count + 1, set(match.serves))
-    code = CodeBuilder({source: "row"})
-    values_of = code.function("rows", f"return frozenset([{code.plain(column)} for row in rows])")(())
-    least_rows = _ROWS_BEFORE_SURE_SKIP if gains_order or is_lone_scan else _ROWS_BEFORE_DOUBTFUL_SKIP
-    return FieldSkip(column, listing, values_of, least_rows)
+    code = CodeBuilder({free.column.source: "row"})
+    # The code has no constants of the query, so it is made with no parameters.
+    values_of = code.function("rows", f"return frozenset([{code.plain(free.column)} for row in rows])")(())
+    reads_whole_table = is_only_candidate and root.access.rank == access.ALL
+    is_sure_to_read_fewer = free.gains_order or reads_whole_table
+    least_rows = _ROWS_BEFORE_SURE_SKIP if is_sure_to_read_fewer else _ROWS_BEFORE_DOUBTFUL_SKIP
+    return FieldSkip(free.column, _step_listing_values(free, stores), values_of, least_rows)
 
 
 def _merit_of_skipping(free: FreeField) -> tuple[bool, bool, int]:
-    """Return a sort key that is greatest for the field likeliest to have few values, and to repay listing them."""
-    has_constraint = any(free.column.path in rule.paths for rule in free.match.index.store.record.rules)  # as keys do
-    return not has_constraint, free.gains_order, free.match.equality_count
+    """Return a sort key that is greatest for the free field which is likeliest to repay listing its values.
+
+    Best is a field outside the table's `rules`, its constraints, since keys and foreign keys tend to have many values.
+    Next is one past which the index has a page's order, and then one whose rows more equalities have narrowed.
+    """
+    table_rules = free.match.index.store.record.rules
+    is_in_a_constraint = any(free.column.path in rule.paths for rule in table_rules)
+    return not is_in_a_constraint, free.gains_order, free.match.equality_count
+
+
+def _step_listing_values(free: FreeField, stores: Stores) -> ReadStep:
+    """Return a step whose summary gives one row for each value of a free field, from the field's index.
+
+    The field's `match` is that index, fitted to the query. Only the rows that pass the tests which it `serves`, those
+    on the fields before the free one, have their values listed.
+    """
+    match, column = free.match, free.column
+    scan = Scan(column.source, tuple(match.serves))
+    parsers = _parsers(Spec(column.source, where=scan.conditions, select=(column,)), stores)
+    # A step must have an access path. This one's is never read: without the summary, nothing is skipped.
+    step = PlanBuilder(stores, parsers).start(scan, access.full_scan(match.index.store))
+    only_values = TableUsage({column}, summed=set(), counted=set(), extremes={}, any_row=True, one_row=False)
+    fields_to_group_by = match.equality_count + 1  # those that equalities hold, and the free one
+    step.summary = DistinctValuesSummary(scan, only_values, match, fields_to_group_by, set(match.serves))
+    return step
 
 
 def _needs_no_rows(stores: Stores, spec: Spec, source: Source) -> bool:

@@ -240,7 +240,11 @@ class Ceiling:
     """
 
     def __init__(self, plans: PagedPlan, execution: Execution, skip: FieldSkip | None) -> None:
-        """`skip` is the plan's own, if this run is to try it."""
+        """Set the first ceiling, `rows`, which measuring may raise.
+
+        `skip` lists the values of an index's field that the query leaves free, so that the next field can serve it.
+        It is the plan's own, or None if this run is not to try it.
+        """
         self._skip = skip
         self._candidates, self._execution = plans.candidates, execution
         self._unmeasured = plans.lookup_candidates if isinstance(plans, ListingFallbackPlan) else []
@@ -268,7 +272,7 @@ class Ceiling:
             self.rows = yield from self._least_cost_of_groups(self._groups, cost)
         if cost > self.rows and self._skip:
             self._execution.listed_values = yield from skipping.listed_values(self._skip, self._execution, cost)
-            if self._execution.listed_values is None:
+            if self._execution.listed_values is None:  # there is no other form after all
                 self.rows = math.inf
         return cost > self.rows
 

@@ -2,6 +2,8 @@
 
 An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A `FieldSkip` is what
 `plan/free_fields.py` has found. Its `listing` is a step whose summary gives a row for each of the field's values.
+After a miss, which is a listing that failed or went unused, its `notes` have the plan's next runs do without it.
+The query is given the values in the test `AMONG`.
 """
 
 from typing import Any
