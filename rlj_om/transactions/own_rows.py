@@ -63,7 +63,8 @@ class OwnRows:
     ) -> list[Doc]:
         """Return every row that the step may need, and perhaps others."""
         size, fewest = self._narrowest(fetch, params, join_keys)
-        if first and first.column.source is fetch.source and size > first.needed + _FEW_ROWS:
+        # A step with a summary, such as one that lists a field's values for the query, does not read in its order.
+        if first and first.column.source is fetch.source and not fetch.summary and size > first.needed + _FEW_ROWS:
             index = self._matches(fetch, params, first.column) or self._column_index(fetch, first.column)
             return self._first_rows(fetch, params, first, index)
         if size > _FEW_ROWS and join_keys is None and (matches := self._matches(fetch, params)):

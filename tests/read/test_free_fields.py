@@ -1,6 +1,8 @@
 """A compound index serves its later fields past one that the query leaves free, if that has few values."""
 
+import random
 import sqlite3
+from contextlib import closing, nullcontext
 from datetime import date, timedelta
 from enum import Enum
 
@@ -8,6 +10,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, func
+from rlj_om.read import skipping
 from tests.support.accounts import elsewhere
 
 STATES = ["new", None, "paid", "new", "", "held", None]
@@ -81,6 +84,53 @@ def test_filters_pages_and_extremes_skip_a_free_field(db):
         elsewhere(lambda: Bill.create(id=2001, team=0, state="urgent", due=900, size=0))
         Bill.create(id=2002, team=1, state=None, due=0, size=0)
     oracle.close()
+
+
+def test_drawn_reads_and_writes_skip_to_rows_with_new_values(db, monkeypatch):
+    class Bill(db.base(), index=True):
+        id: int = Field(primary_key=True)
+        state: str | None
+        due: int
+        tries: int = 0
+
+        class Meta:
+            indexes, exclusive = [("state", "due")], True
+
+    draw, listings = random.Random(1), []
+    dues = {n: draw.randrange(300) for n in range(600)}
+    Bill.add(Bill(id=n, state=draw.choice(STATES), due=due) for n, due in dues.items())
+    list_values = skipping.listed_values
+
+    def list_and_record(*arguments):
+        listings.append((yield from list_values(*arguments)))
+        return listings[-1]
+
+    def move(number, due):
+        Bill.get(number).update(state=f"moved {number % 5}", due=due)
+        dues[number] = due
+
+    monkeypatch.setattr(skipping, "listed_values", list_and_record)
+    for _ in range(12):
+        least, offset, sign = draw.randrange(260, 285), draw.choice([0, 3]), draw.choice([1, -1])
+        query = Bill.find(Bill.due >= least).sort_by("due" if sign > 0 else "-due", "id").offset(offset).limit(6)
+        listings.clear()
+        with draw.choice([nullcontext, rlj_om.transaction])():
+            move(draw.randrange(600), draw.choice([least, 299]))
+            ordered = sorted((n for n in dues if dues[n] >= least), key=lambda n: (sign * dues[n], n))
+            expected = ordered[offset : offset + 6]
+            assert [bill.id for bill in draw.choice([query.all, query.stream])()] == expected
+            assert Bill.find(Bill.due >= least).update(tries=Bill.tries + 1) == len(ordered)
+            claimed = [bill.id for bill in query.offset(0).limit(2).claim(due=0)]
+            assert sorted(claimed) == sorted(ordered[:2])
+            dues |= dict.fromkeys(claimed, 0)
+        assert any(listings)
+
+    listings.clear()
+    with closing(Bill.find().select(Bill.id).sort_by("-due").limit(1).watch()) as answers:
+        next(answers)
+        assert any(listings)
+        Bill.create(id=1000, state="unheard of", due=1000)
+        assert next(answers) == [(1000,)]
 
 
 class Shift(Enum):
