@@ -394,14 +394,17 @@ def single_column_match(store: Store, column: Column, conditions: Sequence[Predi
 
 
 def exclusion_matches(store: Store, conditions: Sequence[Predicate]) -> Iterator[IndexMatch]:
-    """Yield a match for each indexed column of which the conditions rule out some values, or else just NULL.
+    """Yield a match for each indexed column with a `!=`, NOT IN or IS NOT NULL, whose spans skip what that rules out.
 
+    Those that rule out only NULL come last. A column that an equality holds is left to the ordinary matches.
     Other matches serve NOT IN only if asked to, since a list may cut an ordered read into too many spans to merge.
+    These are only counted or read in no order, so their lists may be of any length.
     """
     tests = sorted(restrictions(conditions, "!=", "not in", "not null"), key=lambda test: test.op == "not null")
     for column, own in by_column(tests).items():
         # A value of a unique column rules out only one row, but many may be NULL. Any "not null" test is sorted last.
         may_exclude_many_rows = own[-1].op == "not null" or not is_unique(store, column.path)
+        # A `many` column is a list. Its index has an entry for each item, so skipping a value would not skip its rows.
         match = None if column.many else single_column_match(store, column, conditions)
         if match and may_exclude_many_rows and match.index.fields[0].ordered and not match.equality_count:
             yield match.with_exclusion(most_spans=math.inf)

@@ -272,6 +272,7 @@ def _settles_key(scan: Scan, terms: Sequence[Term]) -> bool:
 def has_one_row_in_each_group(store: Store, scan: Scan, graph: JoinGraph) -> bool:
     """Tell whether the query is grouped by the scan's primary key, or by fields that are declared unique.
 
+    Each group then has one row of the scan's table, so counting its rows by group in an index would save nothing.
     NULLs and rows from other libraries can repeat a unique value, so only a choice of plan may rest on this.
     """
     match graph.above[0]:

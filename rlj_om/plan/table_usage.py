@@ -43,6 +43,7 @@ class TableUsage(NamedTuple):
         if any(column is column.source.key for column in compared):
             return None
         columns, summed, counted = self.columns | compared, self.summed - compared, self.counted - compared
+        # A result now draws on several groups, so the first few groups no longer make a page.
         return self._replace(columns=columns, summed=summed, counted=counted, extremes={}, page_order=())
 
 

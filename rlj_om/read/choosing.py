@@ -63,21 +63,26 @@ def _may_skip_offset(root: ReadStep, execution: Execution) -> bool:
 
 
 def _ranked_parts(root: ReadStep, execution: Execution, may_skip_offset: bool) -> list[Part] | None:
-    """Return the lookup that picks the needed rows by their ranks in an index, or None if that cannot be done."""
+    """Return the lookup that picks the needed rows by their ranks in an index, or None if that cannot be done.
+
+    With `may_skip_offset` it starts at the page, and otherwise it also takes the rows before that. In a transaction it
+    takes spare rows at both ends, since the index does not have the changed rows as the transaction sees them. Those
+    are the rows that it has written, and those that others have changed since its instant.
+    """
     assert root.access.ranked_parts
     snapshot, shards = execution.snapshot, root.shards(execution.params)
-    own_rows = 0
+    changed_rows = 0  # in the shard that has the most
     if snapshot.is_in_transaction:
         changed = [keys for shard in shards if (keys := snapshot.changed_keys(shard)) is not None]
-        if len(changed) < len(shards):
+        if len(changed) < len(shards):  # a shard has too many to list
             return None
-        own_rows = max(map(len, changed), default=0)
-    # Each row that a transaction has written may sort before the page, which then starts earlier in the index.
-    offset = max(execution.offset - own_rows, 0) if may_skip_offset else execution.offset
+        changed_rows = max(map(len, changed), default=0)
+    # Each changed row may sort before the page, which then starts earlier in the index.
+    offset = max(execution.offset - changed_rows, 0) if may_skip_offset else execution.offset
     limit = None if execution.rows_needed is None else execution.rows_needed - offset
     parts = root.access.ranked_parts(execution.params, offset, limit, may_skip_offset)
     # The index has the stored versions of those rows, and each of them may take a place.
-    return [{**part, "take": part["take"] + own_rows} for part in parts] if parts and own_rows else parts
+    return [{**part, "take": part["take"] + changed_rows} for part in parts] if parts and changed_rows else parts
 
 
 def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> list[ShardLookup]:

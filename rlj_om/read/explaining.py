@@ -75,10 +75,11 @@ def explain(catalog: Catalog, bound_query: BoundQuery, analyze: bool = False) ->
     """Describe how the query would be run. With `analyze`, run it and add each step's rows and time."""
 
     def attempt() -> Op[list[str]]:
-        catalog.forget()  # to describe the indexes as they are now
+        catalog.forget()  # its cached schemas and plans, to describe the indexes as they are now
         return _explain_lines(catalog, bound_query, analyze)
 
-    explaining = (
-        _explain_lines(catalog, bound_query, analyze) if bound_query.snapshot else catalog.with_retries(attempt)
-    )
-    return "\n".join((yield from explaining))
+    if bound_query.snapshot:  # it shares an instant with other reads, as in a transaction, so cannot start again alone
+        lines = yield from _explain_lines(catalog, bound_query, analyze)
+    else:  # it starts again after a failure that can be mended, such as a change of schema
+        lines = yield from catalog.with_retries(attempt)
+    return "\n".join(lines)

@@ -20,7 +20,11 @@ def origin_of(model: Any) -> bytes | None:
 
 
 def refuse_other_tenant(table: Table, read_under: str, in_force: str) -> None:
-    """Raise ConflictError if a row was read under another key prefix than the one in force."""
+    """Raise ConflictError if a row was read under another key prefix than the one in force.
+
+    Each tenant has its own prefix, and may have another row with the same key. `read_under` is empty if the prefix is
+    not known, and nothing is then refused.
+    """
     if read_under and read_under != in_force:
         raise ConflictError(
             f"This {table.name} is a row of {read_under}*, but the tenant in force has its rows at {in_force}*. Use "

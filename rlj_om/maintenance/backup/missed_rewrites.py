@@ -2,6 +2,9 @@
 
 Its rows are in the old form, though their types may not show it. Serving them would give wrong values, and the rows
 that were written meanwhile would be converted a second time. So the table is refused until it has caught up.
+
+A rewrite is a call of `rewrite()`, which passes every row through a function. A table's record lists in `rewrites`
+those that it has had. It `awaits` any other, unless it is marked as having missed that one, or as unsure of it.
 """
 
 import re
@@ -16,7 +19,8 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 
-# Beside its name, an unnamed rewrite is recorded as `file#source_digest` and as `name~inputs_digest`.
+# Beside its name, an unnamed rewrite is recorded as `file#source_digest` and as `name~inputs_digest`. Those are
+# left out, so that it is named once.
 _SECOND_NAME = re.compile(r"[#~][0-9a-f]{8}$")
 
 
@@ -48,8 +52,10 @@ def _finished_since_dump(
 ) -> Op[list[str]]:
     """Name the rewrites that one of the model's tables at these prefixes has had since the dump, and none awaits.
 
+    One that a tenant still awaits is not finished, so the restored table is no further behind than that tenant.
     What a table had already in the dump shows only that the dump is from the middle of a loop over the tenants.
     """
+    # The model's `own_prefix` is that of its table outside the tenants.
     outside = yield from inventory.read_records(server, {table.own_prefix}.intersection(prefixes), TableRecord)
     of_tenants = yield from tenants_records(server, table, sorted(prefixes))
     records = [*outside, *of_tenants]

@@ -1,4 +1,9 @@
-"""Lists the steps that a migration would take, and refuses one that could not finish. Nothing here changes a table."""
+"""Lists the steps that a migration would take, and refuses one that could not finish. Nothing here changes a table.
+
+A table's record is its stored schema. `drop` says that no program with an older model is running, so that a migration
+may remove what only such a program uses, or make a change that would break it. Foreign rows are those that other
+libraries wrote.
+"""
 
 from msgspec.structs import replace
 
@@ -33,19 +38,20 @@ def pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool = True) ->
 
 def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[list[str]]:
     """Make one attempt to list a migration's steps and warnings, or raise SchemaError if it would be refused."""
-    catalog.forget(table.prefix)
+    catalog.forget(table.prefix)  # the cached record may be out of date
     if not (found := (yield from catalog.load(table.prefix))):
         return ["set up the table"]
     if (yield from takeover.is_due(found)):  # redis-om has stored hashes that are yet to become rows
         return [takeover.STEP]
     store = yield from catalog.ensure_table(table)
-    # This counts the rows that other libraries wrote. It is None if the RediSearch index is gone.
-    count = yield from search_index.count_foreign_rows(store)
-    # These are removed fields whose names the model gives to other fields.
+    foreign_row_count = yield from search_index.count_foreign_rows(store)
+    is_search_index_gone = foreign_row_count is None
+    # These are removed fields that no row holds, and whose names the model gives to other fields. The other steps are
+    # worked out from a copy of the record without them.
     forgotten = yield from removed_fields.displaced(store, table)
     if forgotten:
         store = catalog.store_of(replace(store.record, **removed_fields.changes_to_forget(store.record, forgotten)))
-    record, differences = store.record, Differences(table, store, drop, has_foreign_rows=count != 0)
+    record, differences = store.record, Differences(table, store, drop, has_foreign_rows=foreign_row_count != 0)
     differences.refuse_impossible("migrate")
     refuse_unfinished_rewrite(differences)
     yield from refuse_narrowing(store, differences)
@@ -53,17 +59,19 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     # may break running programs: by forbidding a value, or by indexing a field that a validator derives from others.
     is_narrowing = any(stored.domain for _, stored in differences.comparison.narrowed)
     may_be_refused = not drop and (breaking.indexed_if_derived(differences) or breaking.removed_values(differences))
-    derived: set[Names] = set()
+    derived: set[Names] = set()  # the fields that validators would make from other fields
     if may_be_refused or (dry_run and is_narrowing):  # rows that do not fit are the first thing to mend
         derived = yield from check_rows_can_be_upgraded(store, differences.comparison, ProgressCounter(None, ""))
     if not dry_run:
         breaking.refuse_unasked(differences, derived)
     steps = [f"forget the removed field {field}" for field in forgotten] + differences.describe_steps()
     steps += feeds.describe_steps(table, record, drop)
-    if count is None or ((record.unused_search_indexes or search_index.replacement_name(store)) and not steps):
+    # Any migration also replaces an outdated RediSearch index and drops unused ones, so that is named only if alone.
+    has_only_search_index_work = (record.unused_search_indexes or search_index.replacement_name(store)) and not steps
+    if is_search_index_gone or has_only_search_index_work:
         steps.append("rebuild the RediSearch index")
-    if count:
-        steps.append(f"put {count:,} rows from other writers into the sorted-set indexes")
+    if foreign_row_count:
+        steps.append(f"put {foreign_row_count:,} rows from other writers into the sorted-set indexes")
     return steps + breaking.warnings(differences, derived)
 
 

@@ -40,6 +40,7 @@ local function most_rows_in(shard, set)
 end
 
 -- Appends to `found` the plain key sets that between them have every row of this one, and returns the list.
+-- They may have other rows too. Callers read them where this set is too large to combine, or confirm their rows exist.
 local function covering_sets(set, found)
   found[#found + 1] = set.index and set or nil
   for _, member in ipairs(set.any or { set.all and set.all[1] }) do -- an intersection lies within its smallest member

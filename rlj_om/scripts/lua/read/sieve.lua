@@ -21,6 +21,9 @@
 --
 -- `may_have_evicted` is set if the server hides its eviction policy. A key that is missing may then have been evicted.
 --
+-- A transaction must be able to check its sieves when it commits, so its program `lists_verdicts`. Its
+-- `keys_not_to_sift` are those whose verdicts its own writes may change, which the server has not yet seen.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, integer_text, may_have_evicted
 --   lookups/definitions.lua: search_functions

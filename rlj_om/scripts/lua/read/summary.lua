@@ -7,7 +7,12 @@
 --
 -- `is_index_exact` tells whether a sorted set has one entry for each row and no other. Where another library may have
 -- let rows expire (`may_have_lost_rows`), it also confirms that the rows in the given spans still exist. `asked.spans`
--- lists the low and the high bound of each span in turn.
+-- lists the low and the high bound of each span in turn. `is_countable` tells whether the table's size is known, and
+-- includes no row that has passed a deadline of ours.
+--
+-- A request's `rival` is a lookup by which the client could read the rows instead. Each of its `ends` asks for the row
+-- with a MIN or a MAX in each group. An end `has_groups_within_spans` if the script must seek its groups one by one,
+-- and otherwise each span is one group.
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call
@@ -250,7 +255,7 @@ local function summarize(shard, asked)
     changed.has_key[primary_key] = true
   end
   local most_groups = most_groups_to_seek(shard, asked)
-  shard.cache.may_confirm_later = true
+  shard.cache.may_confirm_later = true -- rows too many to confirm here go to the client, as `unconfirmed`
   shard.cache.takes_foreign_rows = asked.takes_foreign_rows and (shard.cache.changed_rows or 0) == 0
   if (shard.cache.changed_rows or 0) > MAX_CHANGED_ROWS then
     return false
