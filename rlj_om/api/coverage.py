@@ -133,7 +133,7 @@ def _tenants_on(catalog: Catalog, tables: Sequence[Table]) -> Op[set[tuple[str, 
     likely = [prefix for prefix in prefixes if prefix.partition(":")[2] in by_ending]
     declared = {table.prefixes[-1] for table in every_table()}
     found: set[tuple[str, Table]] = set()
-    for entry in (yield from inventory.read_identities(catalog.server, likely)):
+    for entry in (yield from inventory.read_owners(catalog.server, likely)):
         tenant, _, ending = entry.prefix.partition(":")
         # A global key prefix looks like a tenant's. An older record does not say which it is, but a model here may.
         is_a_tenants = entry.prefix not in declared if entry.tenant is None else entry.tenant == tenant

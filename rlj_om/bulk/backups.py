@@ -101,7 +101,7 @@ def _other_tables(known: Sequence[Table], dumped: Collection[str]) -> Op[list[st
     server = shared_catalog(known).server
     prefixes = yield from inventory.table_prefixes(server, [table.prefix for table in known], tenants.prefixed(""))
     others = [prefix for prefix in prefixes if prefix not in dumped]
-    entries = yield from unless_refused(inventory.read_identities(server, others))
+    entries = yield from unless_refused(inventory.read_owners(server, others))
     return others if entries is None else sorted(entry.prefix for entry in entries)
 
 

@@ -19,14 +19,14 @@ from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 
 
-class TableIdentity(msgspec.Struct):
+class RecordOwner(msgspec.Struct):
     """The members of a table's record that say whose table it is. They can be read in any format."""
 
     prefix: str
     tenant: str | None = None
 
 
-Record = TypeVar("Record", TableIdentity, TableRecord)
+Record = TypeVar("Record", RecordOwner, TableRecord)
 
 
 def table_prefixes(server: Server, known: Collection[str], start: str = "") -> Op[list[str]]:
@@ -64,9 +64,9 @@ def _hashes_matching(server: Server, home: str, pattern: str) -> Op[set[bytes]]:
             return names
 
 
-def read_identities(server: Server, prefixes: Iterable[str]) -> Op[list[TableIdentity]]:
+def read_owners(server: Server, prefixes: Iterable[str]) -> Op[list[RecordOwner]]:
     """Read whose table each of these prefixes is."""
-    return read_records(server, prefixes, TableIdentity)
+    return read_records(server, prefixes, RecordOwner)
 
 
 def read_records(server: Server, prefixes: Iterable[str], form: type[Record]) -> Op[list[Record]]:

@@ -15,7 +15,7 @@ from rlj_om.plan.pipeline import is_lookup_key
 from rlj_om.plan.steps import ReadStep
 from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import kinds
-from rlj_om.scripts.read_protocol import Recursion
+from rlj_om.scripts.read_protocol import RepeatedJoin
 
 _MOST_VALUES = 200  # a level with more is worth a round trip of its own
 _MOST_ROWS = 1000
@@ -36,7 +36,7 @@ class Frontier:
         self._further_levels = further_levels
         self._part: Part = {}  # with which the script was last asked to look values up
 
-    def request_for(self, root: ReadStep) -> Recursion | None:
+    def request_for(self, root: ReadStep) -> RepeatedJoin | None:
         """Return what has the script go on from the root's rows, or None if it cannot or had better not."""
         origin, store = self.origin, root.store
         is_by_values = any(isinstance(test, In) and test.term is origin for test in root.access.serves)
@@ -48,7 +48,7 @@ class Frontier:
         most_rows = _MOST_ROWS if len(root.conditions) == 1 else _MOST_ROWS_BEFORE_A_FILTER
         self._part = {**part, "text": origin.kind is kinds.TEXT}
         levels = self._further_levels or most_rows
-        return Recursion(self._destination.names[0], self._part, list(map(str, self.values)), levels, most_rows)
+        return RepeatedJoin(self._destination.names[0], self._part, list(map(str, self.values)), levels, most_rows)
 
     def add(self, followed: bytes) -> Part:
         """Add the values that the script has looked up, which it gives as a JSON list of texts.

@@ -50,7 +50,7 @@ class Screen(Struct):
     is_text: bool
 
 
-class Recursion(Struct):
+class RepeatedJoin(Struct):
     """A join of a table with itself, which the script repeats from the rows that it has just read."""
 
     field: str
@@ -76,7 +76,7 @@ class ReadProgram(Struct, omit_defaults=True):
     most_sifted: int | None = None  # keys that the sieves test for one page
     keys_not_to_sift: list[str] | None = None  # their rows are sent untested
     lists_verdicts: bool = False  # the reply is to have what the sieves have decided for each key
-    recursion: Recursion | None = None
+    recursion: RepeatedJoin | None = None
     screen: Screen | None = None
 
 
