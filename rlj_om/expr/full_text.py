@@ -1,7 +1,7 @@
 """The functions and nodes of full-text search."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from rlj_om.expr.functions import Function, Nulls
 from rlj_om.expr.nodes import Param, Predicate, ScalarCall, Term, Test, walk
@@ -93,5 +93,5 @@ def relevances_in(tree: Any) -> list[ScalarCall]:
     return list(dict.fromkeys(item for item in walk(tree) if is_relevance(item)))
 
 
-def is_relevance(item: Any) -> bool:
+def is_relevance(item: Any) -> TypeGuard[ScalarCall]:
     return isinstance(item, ScalarCall) and item.function is RELEVANCE

@@ -1,9 +1,16 @@
-"""Reads a query's results a page at a time, from a cursor that a client may hold."""
+"""Reads a query's results a page at a time, from a cursor that a client may hold.
+
+A search's order by relevance rests on its table's statistics, which every write changes. So the cursor also holds the
+statistics of the first page, and the later pages are ranked by those.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import msgspec
 from pydantic import BaseModel
 
 from rlj_om.api.expressions import sorting
@@ -17,15 +24,9 @@ from rlj_om.errors import QueryError, SchemaError, ServerError
 from rlj_om.expr import full_text
 from rlj_om.expr.compile import Bind
 from rlj_om.expr.nodes import (
-    Compare,
-    IsNull,
-    Param,
-    Predicate,
     SortKey,
     Spec,
     Term,
-    as_single_value,
-    is_list,
     single_value_kind,
     walk,
 )
@@ -35,7 +36,8 @@ from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.records.fields import is_concealed
 from rlj_om.schema.tables.table import Column, CompositeKey, Table
-from rlj_om.schema.values.kinds import Kind
+from rlj_om.schema.text.search import Statistics
+from rlj_om.schema.values.kinds import TEXT, Kind
 from rlj_om.wire.effects import Op
 
 T = TypeVar("T")
@@ -58,9 +60,9 @@ class _Paging(NamedTuple):
     forward: Spec  # the query, which also selects the sort terms that its results do not give
     backward: Spec  # the same, in the opposite order
     sort_values: Bind  # from one of their rows to its sort values
-    held: list[int]  # the places, among those values, of the ones that a cursor holds
-    held_kinds: list[Kind]
-    is_encrypted: bool  # one of those values is concealed
+    searches: list[int]  # the numbers of the parameters that hold the searches by whose relevance it is sorted
+    held_kinds: list[Kind]  # of the values in a cursor: the sort values, and a text for each search's statistics
+    is_encrypted: bool  # clients may not see one of those values
 
 
 def _is_concealed(term: Term) -> bool:
@@ -80,7 +82,7 @@ def _gives_value(spec: Spec, sort: SortKey) -> bool:
 
 
 def _column_for(sort: SortKey) -> Term:
-    """Return what to select for a sort key. For a relevance that is the row's texts, which each page scores anew."""
+    """Return what to select for a sort key. For a relevance that is the row's texts, from which its score follows."""
     return full_text.texts_of(sort.term) if full_text.is_relevance(sort.term) else sort.term
 
 
@@ -93,38 +95,31 @@ def _paging(spec: Spec) -> _Paging:
     missing = [_column_for(sort) for sort in spec.order if not _gives_value(spec, sort)]
     forward = spec._replace(select=(*spec.select, *missing))
     backward = forward._replace(order=tuple(SortKey(term, not descending) for term, descending in spec.order))
-    # Any write shifts every score a little, so a relevance is left out of the cursor and read again.
-    held = [place for place, term in enumerate(terms) if not full_text.is_relevance(term)]
+    searches = [full_text.parameter_of(term) for term in terms if full_text.is_relevance(term)]
     sort_values = sorting.compile_sort_values(forward.select, spec.order, tuple(spec.sources))
-    held_kinds = [single_value_kind(terms[place]) for place in held]
-    return _Paging(forward, backward, sort_values, held, held_kinds, any(_is_concealed(terms[at]) for at in held))
+    held_kinds = [*map(single_value_kind, terms), *[TEXT] * len(searches)]
+    # Statistics tell how common a word is in all the rows, including those that the query keeps from the client.
+    is_encrypted = bool(searches) or any(map(_is_concealed, terms))
+    return _Paging(forward, backward, sort_values, searches, held_kinds, is_encrypted)
 
 
-def _with_relevance(
-    catalog: Catalog, paging: _Paging, params: Sequence[Any], held_values: Sequence[Any]
-) -> Op[Sequence[Any]]:
-    """Return all the sort values of the row that a cursor names, by reading that row again.
+def _ranked_as_cursor_says(paging: _Paging, params: Sequence[Any], held_texts: Sequence[str]) -> list[Any]:
+    """Return a page's parameters, in which each search has the statistics from the cursor, if there is one."""
+    ranked = list(params)
+    for place, text in zip_longest(paging.searches, held_texts):
+        statistics = msgspec.json.decode(text, type=Statistics) if text else None
+        ranked[place] = replace(params[place], statistics=statistics, statistics_used=[])
+    return ranked
 
-    Its relevance is a PendingScore, which the page's own query works out from the same statistics as every other row's.
-    """
-    spec, params = paging.forward, list(params)
-    tests: list[Predicate] = []
-    for place, value in zip(paging.held, held_values, strict=True):
-        term = spec.order[place].term
-        term = as_single_value(term) if is_list(term) else term
-        if value is None:
-            tests.append(IsNull(term))
-        else:
-            tests.append(Compare("==", term, Param(len(params))))
-            params.append(value)
-    spec = sorting.with_conditions(spec, tests)._replace(includes=(), order=())
-    rows = yield from reads.answer_with(
-        answers.rows, catalog, BoundQuery(spec, params, gives_single_items=False, limit=1)
-    )
-    if not rows:
-        raise QueryError("The row at this cursor has changed or gone. Start again from the first page.")
-    values: Sequence[Any] = paging.sort_values(params)(rows[0])
-    return values
+
+def _cursor_values(paging: _Paging, params: Sequence[Any], row: Any) -> list[Any]:
+    """Return what the cursor beside a row holds: its sort values, and then the statistics that have ranked the page."""
+    ranked, held_texts = list(params), []
+    for place in paging.searches:
+        statistics = params[place].statistics_used[-1]  # any earlier run was given up
+        ranked[place] = replace(params[place], statistics=statistics)
+        held_texts.append(msgspec.json.encode(statistics).decode())
+    return [*paging.sort_values(ranked)(row), *held_texts]
 
 
 def _secret_of(catalog: Catalog, table: Table) -> Op[str]:
@@ -136,8 +131,8 @@ def _secret_of(catalog: Catalog, table: Table) -> Op[str]:
             if not forbids_writing(refusal):
                 raise
             raise SchemaError(
-                f"{table.name} has no key yet for cursors that hold an excluded or secret field, and this connection "
-                "cannot store one. Run rlj_om.migrate()."
+                f"{table.name} has no key yet for the cursors of a search, or of a sort by an excluded or secret "
+                "field, and this connection cannot store one. Run rlj_om.migrate()."
             ) from refusal
     return store.record.secret
 
@@ -180,11 +175,10 @@ def paginate(query: QueryState[T], size: int, cursor: str | None) -> Op[Page[T]]
         )
     backward, start = position
 
-    spec, params = paging.backward if backward else paging.forward, list(bound.params)
+    spec = paging.backward if backward else paging.forward
+    params = _ranked_as_cursor_says(paging, bound.params, (start or ())[len(spec.order) :])
     if start is not None:
-        if len(start) < len(spec.order):
-            start = yield from _with_relevance(catalog, paging, params, start)
-        spec = sorting.after_values(spec, params, start)
+        spec = sorting.after_values(spec, params, start[: len(spec.order)])
     width = len(bound.spec.select)
     has_extra_columns = len(spec.select) > width
     is_bare = bound.gives_single_items and not has_extra_columns
@@ -196,8 +190,8 @@ def paginate(query: QueryState[T], size: int, cursor: str | None) -> Op[Page[T]]
     def cursor_beside(place: int, going_backward: bool) -> str:
         if not rows:  # there is nothing beyond the cursor now, so the way back starts from that end
             return codec.write(Position(going_backward))
-        values = paging.sort_values(params)((rows[place],) if is_bare else rows[place])
-        return codec.write(Position(going_backward, [values[held] for held in paging.held]))
+        row = (rows[place],) if is_bare else rows[place]
+        return codec.write(Position(going_backward, _cursor_values(paging, params, row)))
 
     onward = cursor_beside(-1, backward) if has_more else None
     back = None if start is None else cursor_beside(0, not backward)

@@ -43,11 +43,11 @@ def ranked_search(
     indexed = list(map(_totals_of_shard, shards, phrases))
     for postings, totals in zip(shards, indexed, strict=True):
         snapshot.watch_statistics(postings.shard, search.phrases, totals)
-    statistics = Statistics([*indexed, *unindexed])
+    statistics = search.statistics or Statistics.of([*indexed, *unindexed])
     candidates = Candidates(index, search, statistics, shards, phrases, breaks_ties_by_key) if wanted else None
     if candidates:
         yield from candidates.choose_first(snapshot, wanted)
-    return TextSearch(search.alternatives, search.fields, statistics, candidates)
+    return TextSearch(search.alternatives, search.fields, statistics=statistics, candidates=candidates)
 
 
 def _totals_of_shard(shard: ShardPostings, phrases: dict[Phrase, Occurrences]) -> Totals:

@@ -86,7 +86,7 @@ def _with_ranking(
     columns = full_text.columns_of(relevance.term)
     index = text_index(store, columns)
     if not (index and search.phrases):  # each word then counts as equally rare
-        return replace(search, statistics=Statistics([Totals(0, 0, [0] * len(search.phrases))]))
+        return replace(search, statistics=search.statistics or Statistics.of([Totals(0, 0, [0] * len(search.phrases))]))
     can_bound_scores = relevance.orders_results and search.needs_a_word and not index.has_other_fields
     best = (wanted or 0) if can_bound_scores else 0
     # The usual lookup fetches the matches of a join with its rows, and is the one that a transaction watches.
@@ -110,6 +110,8 @@ def with_rankings(catalog: Catalog, spec: Spec, params: Params, snapshot: Snapsh
         store = yield from catalog.bind(full_text.columns_of(term)[0].source.table)
         snapshot.check_covers(shards_by_slot([store]))
         prepared[place] = yield from _with_ranking(store, relevance, params[place], snapshot, wanted)
+        if (used := params[place].statistics_used) is not None:
+            used.append(prepared[place].statistics)
         for number, value in enumerate(params):
             if isinstance(value, PendingScore) and value.search is params[place]:
                 prepared[number] = prepared[place].score(value.texts)

@@ -35,26 +35,31 @@ class Totals(NamedTuple):
     rows_with_phrase: list[int]  # for each of the search's phrases
 
 
-class Statistics:
+class Statistics(NamedTuple):
     """What BM25 needs to know of a whole table: how rare each phrase is, and how long a row is on average."""
 
-    def __init__(self, parts: Iterable[Totals]) -> None:
+    damping_by_word: float  # how much each word of a row's length lowers its score, given the average length
+    rarities: tuple[float, ...]  # of each of the search's phrases
+
+    @classmethod
+    def of(cls, parts: Iterable[Totals]) -> Statistics:
+        """Return the statistics of a table, from the totals of all its rows."""
         row_counts, word_counts, phrase_counts = zip(*parts, strict=True)
         rows, words = sum(row_counts), sum(word_counts)
         rows_with_phrase = [max(sum(counts), 0) for counts in zip(*phrase_counts, strict=True)]
         average_length = words / rows if words > 0 and rows > 0 else _ASSUMED_LENGTH
-        self._damping_by_word = _SATURATION * _LENGTH_EFFECT / average_length
         odds = [(max(rows - count, 0) + 0.5) / (count + 0.5) for count in rows_with_phrase]
-        self._rarities = [max(math.log(against), _LEAST_RARITY) for against in odds]
+        rarities = tuple(max(math.log(against), _LEAST_RARITY) for against in odds)
+        return cls(_SATURATION * _LENGTH_EFFECT / average_length, rarities)
 
     def score(self, length: Any, frequencies: Iterable[Any]) -> Any:
         """Return the score of a row of `length` words, which has each phrase so many times, counted by weight.
 
         Given NumPy's arrays in place of numbers, it scores many rows at once, with the very same results.
         """
-        damping = _SATURATION * (1 - _LENGTH_EFFECT) + self._damping_by_word * length
+        damping = _SATURATION * (1 - _LENGTH_EFFECT) + self.damping_by_word * length
         total = 0.0
-        for rarity, frequency in zip(self._rarities, frequencies, strict=True):
+        for rarity, frequency in zip(self.rarities, frequencies, strict=True):
             total += rarity * (_SATURATION + 1) * frequency / (frequency + damping)
         return total
 
@@ -72,7 +77,10 @@ class TextSearch:
 
     alternatives: tuple[Alternative, ...]
     fields: tuple[SearchedField, ...]
-    # read/text/ranking.py gives these to a copy, for one run of a query that is sorted by relevance.
+    # `paginate` gives this to a copy. Each run appends the statistics by which it has ranked, for the cursors to hold.
+    statistics_used: list[Statistics] | None = field(default=None, compare=False)
+    # read/text/ranking.py gives these to a copy, for one run of a query that is sorted by relevance. It keeps any
+    # statistics that the search has already, from a cursor.
     statistics: Statistics | None = field(default=None, compare=False)
     candidates: Any = field(default=None, compare=False)
     known_scores: dict[RowTexts, float] = field(default_factory=dict, compare=False)  # of matches, from the index

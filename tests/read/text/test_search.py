@@ -1,5 +1,6 @@
 """search(), against SQLite's FTS5 and together with the rest of a query."""
 
+import base64
 import html
 import re
 from collections import Counter
@@ -354,6 +355,29 @@ def test_snippets_are_safe_and_show_the_match(plain_db):
         Issue.find().select(func.snippet(Issue.body)).all()
 
 
+@pytest.mark.parametrize("selects_keys", [False, True])
+def test_pages_keep_the_first_ones_ranking_while_the_table_changes(db, selects_keys):
+    random, Issue = Random(4), issue_model(db)
+    matches = [
+        "cat " * random.randint(1, 3) + "dog " * random.randint(1, 3) + "x " * random.randrange(12) for _ in range(60)
+    ]
+    add_texts(Issue, *matches, *random.choices(["cat a", "dog a", "b", "b", "c", "c"], k=140))
+    hits = Issue.find().search("cat dog")
+    ranked, new_keys = ids(hits), iter(range(1000, 2000))
+    query, keys_of = (hits.select(Issue.id), lambda rows: [key for (key,) in rows]) if selects_keys else (hits, ids)
+
+    pages = [query.paginate(12)]
+    Issue.delete(ranked[11])  # the row beside the cursor
+    while pages[-1].next:
+        Issue.add([Issue(id=next(new_keys), body="cat and an unrelated sentence of some length") for _ in range(5)])
+        pages.append(query.paginate(12, pages[-1].next))
+
+    assert [key for page in pages for key in keys_of(page.items)] == ranked
+    assert keys_of(query.paginate(12, pages[-1].previous).items) == keys_of(pages[-2].items)
+    assert ids(hits) != [key for key in ranked if key != ranked[11]]  # a new search has another order
+    assert b"[false," not in base64.urlsafe_b64decode(pages[0].next + "==")  # its statistics are not legible
+
+
 def test_a_search_is_a_query_like_any_other(db):
     random, base = Random(3), db.base()
     Issue = issue_model(db, base)
@@ -364,10 +388,6 @@ def test_a_search_is_a_query_like_any_other(db):
     ranked = ids(hits)
 
     assert [issue.id for page in in_pages(hits, 7) for issue in page] == ids(hits.stream()) == ranked
-    first = hits.paginate(7)
-    Issue(id=99, body="unrelated").save()  # which shifts every score
-    assert ids(first.items) + ids(hits.paginate(7, first.next).items) == ids(hits.limit(14))
-    Issue.delete(99)
     joined = hits.join(Note, Note.kind == 1).limit(4)
     assert [issue.id for issue, _ in joined] == [number for number in ranked if number % 4 == 2][:4]
     assert ids(hits.sort_by("-id").limit(3)) == sorted(ranked, reverse=True)[:3]
