@@ -63,6 +63,7 @@ class AccessPath:
     # Its index has the rows but not their order, which a script finds by looking through their primary keys.
     chooses_keys: bool = False
     names_rows_once: bool = False  # it names no row twice, unless another library wrote that row
+    handicap: float = 0  # rows that are added to its plan's estimated cost, so that it is taken only for a clear gain
     # For one value, the command that names its rows in a shard, if they are few.
     equality_command: Callable[[Shard, Params], tuple[Any, ...] | None] | None = None
 

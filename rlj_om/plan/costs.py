@@ -83,6 +83,7 @@ class Estimate:
         self._rows_decoded = 0.0  # by a sieve, to test their fields. Each takes as long as to bring one to Python
         self._sizes, self._rows_needed = sizes, rows_needed
         root = plan.root
+        self._handicap = root.access.handicap
         self.rows_read: dict[Step, float] = {root: sizes.roots[root]}
         self._keys_looked_at = sizes.roots[root] if stops_early and looks_at_every_key(root) else 0
         self._stoppable: list[Step] = [root] if stops_early else []  # the steps that a limit cuts short
@@ -111,7 +112,7 @@ class Estimate:
     def cost(self) -> float:
         """The rows that the whole plan reads, and as many more as its work on keys inside Redis costs."""
         in_redis = SIFTED_KEY_COST * self._rows_sifted + CHOSEN_KEY_COST * self._keys_looked_at
-        return sum(self.rows_read.values()) + self._rows_decoded + in_redis
+        return sum(self.rows_read.values()) + self._rows_decoded + in_redis + self._handicap
 
     def _cut_short(self, needed: int | None, results: float) -> None:
         """Reduce the reading that can stop early to the share that gives the needed results."""

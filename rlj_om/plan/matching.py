@@ -12,6 +12,7 @@ tokens before it. A `Restriction` tests one column against a parameter, and `is_
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -163,6 +164,20 @@ class IndexMatch:
         """Keep only what is in the spans of another match with the same sorted set."""
         self._bounds.append(lambda _head, params: pairs_of(other.spans(params)))
         self.serves += other.serves
+
+    def with_list_as_ranges(self) -> IndexMatch:
+        """Return a match with the same spans, whose order begins at the field that has a list of values.
+
+        The spans of `a in (1, 5)` are two ranges of `a`, as those of `a != 3` are. So merging them by that field gives
+        the order `a, b`, where merging them past it gives only `b`. Without exactly one list, this match is returned.
+        """
+        if len(self._lists) != 1:
+            return self
+        ranged, [listed_column] = copy.copy(self), self._lists
+        ranged.equality_count = self.columns.index(listed_column)
+        ranged._equal, ranged._lists = self._equal[: ranged.equality_count], {}
+        ranged._bounds = [lambda _head, params: pairs_of(self.spans(params))]
+        return ranged
 
     @property
     def serves_all_conditions(self) -> bool:

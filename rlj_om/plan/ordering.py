@@ -88,6 +88,16 @@ def _exact_match(store: Store, scan: Scan, keys: Sequence[SortKey]) -> OrderedMa
     return _best_for_order([(match, match.order(keys)) for match in found if match.serves_all_conditions])
 
 
+def _merged_in_order(match: IndexMatch, keys: Sequence[SortKey]) -> OrderedMatch:
+    """Return the match by which to merge the spans, and how far the sort keys agree with the order that this gives.
+
+    The spans of a list are merged by the fields after the list's, unless the sort keys begin with that field itself.
+    """
+    ranged = match.with_list_as_ranges()
+    order = ranged.order_across_spans(keys)
+    return (ranged, order) if order.agreeing_fields > ranged.equality_count else (match, match.order_across_spans(keys))
+
+
 def _ordered_path(
     match: IndexMatch,
     order: IndexOrder,
@@ -136,7 +146,7 @@ def _start_values(start: Sequence[tuple[Param, Param]], columns: Sequence[Column
 
 def _in_index_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
     """Return the path through the index that has the order of the first sort keys and serves most conditions."""
-    found = [(match, match.order_across_spans(keys)) for match in _matches(store, scan)]
+    found = [_merged_in_order(match, keys) for match in _matches(store, scan)]
     fit = _best_for_order([(match, order) for match, order in found if order.agreeing_fields > match.equality_count])
     if not fit:
         return None
@@ -331,7 +341,7 @@ def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPat
         return _keyset_page_by_rank(store, scan, keys)
     match, order = fit
     index, window = match.index, match.window(order)
-    merged_order = match.order_across_spans(keys)
+    merged, merged_order = _merged_in_order(match, keys)
     can_merge = merged_order.agreeing_fields > match.equality_count
 
     def ranked_parts(params: Params, offset: int, limit: int | None, one_shard: bool) -> list[Part] | None:
@@ -348,7 +358,7 @@ def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPat
     description = f"{describe_index(store, index.index)}, in order, taking the page by rank"
     if not can_merge:
         return AccessPath(description, RANGE, match.rows, match.serves, ranked_parts=ranked_parts)
-    return replace(_ordered_path(match, merged_order, description), ranked_parts=ranked_parts)
+    return replace(_ordered_path(merged, merged_order, description), ranked_parts=ranked_parts)
 
 
 def _keyset_page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:

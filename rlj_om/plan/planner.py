@@ -78,6 +78,8 @@ from rlj_om.schema.tables.table import Column, Source, Table
 MOST_CANDIDATES = 6
 # The rows that a query may read before it skips a free field: where that is sure to read fewer, and where it is not.
 _ROWS_BEFORE_SURE_SKIP, _ROWS_BEFORE_DOUBTFUL_SKIP = 200, 1000
+# Reading a table in its join key's order takes more round trips than reading the one that the sort key names.
+_JOIN_KEY_HANDICAP = 50  # rows that could be read in that time
 Stores = Mapping[Table, Store]
 
 
@@ -380,7 +382,8 @@ def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
     starts = _shortlist(starts, _ordered_starts(graph, stores))
     if not starts:
         starts.append(_scanning_start(stores, scans[0]))
-    return starts + _spare_starts(stores, scans, starts)[: MOST_CANDIDATES - len(starts)]
+    further = _spare_starts(stores, scans, starts) + _starts_in_order_of_join_key(graph, stores)
+    return starts + further[: MOST_CANDIDATES - len(starts)]
 
 
 def _has_rival_outside(graph: JoinGraph, stores: Stores, starts: list[StartingPoint]) -> bool:
@@ -449,6 +452,21 @@ def _ordered_starts(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
     for scan in inner:
         if paths := list(ordering.in_order(stores[scan.source.table], scan, wanted.keys if wanted else ())):
             return [StartingPoint(scan, path) for path in paths]
+    return []
+
+
+def _starts_in_order_of_join_key(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
+    """Return the starts that read a filtered parent by its key, if a page's order begins with the child's side of it.
+
+    A page by `line.order` is also one by `order.id`. Reading the orders then skips all the lines of those that fail the
+    filter. Without a filter, reading the lines does as well.
+    """
+    wanted = _first_rows_wanted(graph)
+    for scan in (table.scan for table in graph.tables if table.scan.conditions and not table.outer):
+        keys = rewritings.sort_keys_on(scan.source, wanted.keys, graph.conditions) if wanted else []
+        begins_with_join_key = wanted and keys[0].term is scan.source.key and keys[0] != wanted.keys[0]
+        if begins_with_join_key and (paths := list(ordering.in_order(stores[scan.source.table], scan, keys))):
+            return [StartingPoint(scan, replace(path, handicap=_JOIN_KEY_HANDICAP)) for path in paths]
     return []
 
 

@@ -33,6 +33,7 @@ from rlj_om.expr.nodes import (
     ScalarCall,
     SortKey,
     Spec,
+    Term,
     Truth,
     ValueSet,
     has_subquery,
@@ -74,6 +75,15 @@ def _links(source: Source, conditions: Sequence[Predicate]) -> Iterator[_Link]:
             continue
         if own.kind is other.kind and all(_is_one_field(side) and not side.path.fold for side in (own, other)):
             yield _Link(condition, own, other)
+
+
+def sort_keys_on(source: Source, keys: Sequence[SortKey], conditions: Sequence[Predicate]) -> list[SortKey]:
+    """Return the sort keys with each column replaced by the source's own, where a condition makes the two equal.
+
+    Rows that meet the conditions have the same order by either.
+    """
+    own_columns: dict[Term, Column] = {link.other: link.own for link in _links(source, conditions)}
+    return [SortKey(own_columns.get(key.term, key.term), key.descending) for key in keys]
 
 
 # Listing the rows that a condition on another table leads to

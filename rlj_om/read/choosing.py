@@ -162,7 +162,8 @@ class Contest:
         roots, offers = {}, []
         for plan in self._candidates:
             roots[plan.root] = measuring.add_root(plan.root, params)
-            lookups = first_lookups(plan, execution, self._counting) if reads_first_page else []
+            may_begin = reads_first_page and not plan.root.access.handicap  # the script knows nothing of handicaps
+            lookups = first_lookups(plan, execution, self._counting) if may_begin else []
             if len(lookups) == 1 and len(execution.snapshot.slots) == 1:
                 offers.append((Start(plan, lookups), self._program(execution, plan, lookups[0], roots[plan.root][0])))
                 offers[-1][1].few_rows = few_rows
