@@ -46,6 +46,22 @@ STATEMENTS = [
     ("select lot > 4 as late, lot % 2, count(*) from bid where late group by 1, 2", 0),
     (f"select status = ? as won, count(*) {PARENTS} and won where won group by 1", BIDS),
     ("select lot % 3, buyer, max(amount) from bid group by 1", BIDS),
+    ("select count(*), count(status) from (select distinct status from bid where lot = 3)", 0),
+    ("select count(*) from (select distinct lot, amount from bid where lot = 99)", 0),
+    ("with seen as (select distinct lot, status from bid) select count(*) from seen a, seen b where a.lot = b.lot", 0),
+    ("select id from lot where id + 1 in (select distinct lot from bid where status = ?) order by 1", LOTS),
+    ("select distinct lot from bid where status = ? except select id from lot where id = 3 order by 1", 1),
+    ("select status from bid where lot = 3 union select status from bid where lot = 4 order by 1", 0),
+    ("select lot from bid where status = ? intersect select lot from bid where status is null order by 1", 0),
+    ("select status from bid where lot = 3 union all select 'won' except select 'lost' order by 1", 0),
+    ("select 'won' union select 'lost' union all select status from bid where lot = 3 order by 1", 22),
+    ("select count(*) over () from bid where lot = 3 union select 0 order by 1", 22),
+    ("select id from lot where id = 3 intersect select lot from bid where amount > 0", 2),
+    ("select count(distinct lot), sum(distinct lot), avg(distinct lot / 2) from bid where status = ?", 0),
+    ("select count(distinct status), count(*), sum(distinct lot) from bid where lot = 99", 0),
+    ("select lot, count(distinct status), count(status), count(*), avg(amount) from bid group by lot", 0),
+    ("select status, count(distinct lot) filter (where lot > 4) from bid group by 1 having count(distinct lot) > 1", 0),
+    ("select id, (select count(distinct status) from bid where lot = lot.id) from lot order by 1", LOTS),
 ]
 
 

@@ -2,8 +2,8 @@
 
 In `(select max(day) - min(day) from visit where patient = p.id)`, the planner groups Visit by `patient`, which an index
 may do without reading a row. SQLite then picks the groups that each `p` has, and combines their totals. The same goes
-for a grouped join, for a total under IN or EXISTS, and for groups by a computed value. A step that cannot be translated
-raises QueryError (see `require`), and SQLite gets the rows.
+for a grouped join, for a total under IN or EXISTS, for groups by a computed value, and for distinct values. A step that
+cannot be translated raises QueryError (see `require`), and SQLite gets the rows.
 
 A core is one SELECT of a compound statement, and a read is the query that fetches a table's rows from Redis for SQLite.
 A row is padded if a left join has put NULLs in the place of a table.
@@ -14,10 +14,9 @@ from itertools import chain
 
 from rlj_om.statements import queries, types
 from rlj_om.statements.inference import constant, has_volatile_call
-from rlj_om.statements.pushdown import split
+from rlj_om.statements.pushdown import split, stored_groups
 from rlj_om.statements.pushdown.origins import has_simple_joins
 from rlj_om.statements.pushdown.split import RedisRead
-from rlj_om.statements.pushdown.stored_groups import may_have_few_values, table_to_regroup
 from rlj_om.statements.pushdown.translate import QueryTranslator, require
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, FunctionCall, OrderingTerm, SelectCore, SourceColumn
@@ -33,16 +32,22 @@ from rlj_om.statements.syntax.tree import (
 )
 
 
-def totals_by_key(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
+def totals_by_key(core: SelectCore, order: list[OrderingTerm], *, compound_drops_repeats: bool) -> RedisRead:
     """Return a read of the totals of the table that a core aggregates, and make the core combine those.
 
-    The keys of the read's groups are all the columns that the core uses outside its aggregates. The rows of one group
-    are therefore alike to every condition. The core is changed only once the query is known to be valid.
+    The keys of the read's groups are all the columns that the core uses outside its aggregates, or inside those of
+    distinct values. The rows of one group are therefore alike to every condition. The core is changed only once the
+    query is known to be valid.
     """
     calls = [call for call in core.aggregates if isinstance(call, FunctionCall)]
     require(has_simple_joins(core) and not has_subquery(calls))
     require(not has_volatile_call(core))
-    regrouped = table_to_regroup(core, order)  # for computed keys, as in `group by upper(state)`, over stored totals
+    own_keys = stored_groups.group_keys(core, order, compound_drops_repeats=compound_drops_repeats)
+    # Stored totals may serve computed keys, as in `group by upper(state)`, and distinct values.
+    regrouped = stored_groups.table_to_regroup(core, order, own_keys)
+    # These need no totals. They stay as they are, and SQLite works them out from the groups' keys.
+    of_distinct_values = stored_groups.distinct_aggregates(core) if regrouped else []
+    calls = [call for call in calls if call not in of_distinct_values]
     table = regrouped or _aggregated_table(core, calls)
     is_left_joined = table.join == "LEFT"
     if is_left_joined:  # any other argument might have a value in a padded row, for which there is no total
@@ -65,7 +70,7 @@ def totals_by_key(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     # The planner puts 1.0 and 1.00, or 'a' and 'A' without case, in one group. The statement may tell them apart.
     require(keys and not any(key.type.key or key.type.kind == "float" for key in keys))
     if regrouped:
-        require(all(may_have_few_values(key, core) for key in keys))
+        require(all(stored_groups.may_have_few_values(key, core, own_keys) for key in keys))
     else:
         _require_groups_worth_reading(core, keys, calls)
 
@@ -79,6 +84,9 @@ def totals_by_key(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     read.query, read.subquery_columns = query.select(*read.fields.values()), list(read.fields)
     read.narrowable_columns = {columns[key]: key.table_column for key in keys if key.table_column}
     queries.check(read.query)
+    if compound_drops_repeats and core.sources == [table] and not core.grouped:
+        for key in keys:  # the cores of an EXCEPT or INTERSECT narrow each other only by columns that are fields
+            columns[key].table_column = key.table_column
 
     # Put it in the table's place.
     split.refer_to_columns(uses, columns)
@@ -86,6 +94,7 @@ def totals_by_key(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     source.on, core.where = on, where
     core.sources = [source if other is table else other for other in core.sources]
     core.aggregates = [each for call in calls for each in _combine(call, [columns[total] for total in totals[call]])]
+    core.aggregates += of_distinct_values
     return read
 
 

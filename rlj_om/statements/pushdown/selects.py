@@ -6,12 +6,12 @@ A core is one SELECT of a compound statement, and a read is the query that fetch
 from contextlib import suppress
 
 from rlj_om.errors import QueryError
-from rlj_om.statements.pushdown import partial_totals, per_row, split, value_sets
-from rlj_om.statements.pushdown.paging import WantedRows
+from rlj_om.statements.pushdown import origins, partial_totals, per_row, split, stored_groups, value_sets
+from rlj_om.statements.pushdown.paging import WantedRows, is_in_index_order
 from rlj_om.statements.pushdown.split import RedisRead
 from rlj_om.statements.pushdown.translate import require
-from rlj_om.statements.syntax.nodes import CommonTable, Select, SelectCore
-from rlj_om.statements.syntax.tree import outer_sources, walk
+from rlj_om.statements.syntax.nodes import CommonTable, FromSource, Select, SelectCore
+from rlj_om.statements.syntax.tree import column_of, outer_sources, walk
 
 
 def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> list[RedisRead]:
@@ -23,6 +23,7 @@ def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> l
     if any(isinstance(item, CommonTable) and outer_sources(item) for item in walk(select)):
         return []  # such a table names the columns of a SELECT that does not hold it, and would lose them
     reads, used_as_sets = [], value_sets.cores_used_as_sets(select)
+    paged_table = _table_paged_by_index(select)
     for item in walk(select):  # the walk goes on into what is left of each changed SELECT
         if not isinstance(item, Select):
             continue
@@ -43,5 +44,17 @@ def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> l
                 # A page of a join, or of distinct values, is better read in order.
                 reads_every_group = len(core.sources) == 1 or partial_totals.joins_recursive_table(core)
                 require((reads_every_group and core.aggregates) or core not in wanted)
-                reads.append(partial_totals.totals_by_key(core, order))
+                wants_distinct_values = not core.grouped or stored_groups.distinct_aggregates(core)
+                require(not (wants_distinct_values and core.sources == [paged_table]))
+                drops_repeats = value_sets.drops_repeats_of(item, core)
+                reads.append(partial_totals.totals_by_key(core, order, compound_drops_repeats=drops_repeats))
     return reads
+
+
+def _table_paged_by_index(select: Select) -> FromSource | None:
+    """Return the table whose index has the order of a statement with a LIMIT, so that its first rows may be enough."""
+    if not (select.limit and select.order):
+        return None
+    core = select.cores[0]
+    column = origins.sole_origin(column_of(select.order[0].node), core)
+    return column.source if column and is_in_index_order(core, column) else None

@@ -27,6 +27,15 @@ def cores_used_as_sets(statement: Select) -> set[SelectCore]:
     return cores
 
 
+def drops_repeats_of(select: Select, core: SelectCore) -> bool:
+    """Say whether a compound drops the repeats of one of its cores, by a UNION, EXCEPT or INTERSECT.
+
+    Operators apply from left to right, so those that count are the one just before the core and all after it.
+    """
+    first_operator = max(select.cores.index(core) - 1, 0)
+    return any(word != "UNION ALL" for word in select.operators[first_operator:])
+
+
 def each_value_once(core: SelectCore) -> RedisRead:
     """Return a read of the values of a core that selects just a foreign key, and make the core select from that."""
     # With a filter the rows may be few, and their number tells which of the statement's tables to read first.
