@@ -129,6 +129,15 @@ def test_regrouping_keeps_a_collation_and_exact_means(each_backend):
     assert (means, calls[0].rows_read) == ([(Decimal("0.25"), 2.0**62)], 0)
 
 
+def test_a_last_distinct_keeps_to_its_own_select_under_a_collation(each_backend):
+    class Tag(each_backend.base(), index=True):
+        name: str
+
+    Tag.add(Tag(name=name) for name in "aab")
+    text = "select name collate nocase from tag union select 'a' union all select distinct name from tag order by 1"
+    assert rlj_om.sql(text, models=[Tag]) == [("a",), ("a",), ("b",), ("b",)]
+
+
 def test_a_page_of_parents_reads_only_their_children(auction):
     (Lot, Bid), oracle = auction
     page = Lot.find().left_join(Bid).group_by(Lot.id).select(Lot, func.sum(Bid.buyer)).sort_by("starts").limit(3)

@@ -79,6 +79,8 @@ class Renderer:
         compares_results = compound and bool(select.order or set(select.operators) - {"UNION ALL"})
         for operator, core in zip(["", *select.operators], select.cores, strict=True):
             words += [operator, self._core(core, select.types, compares_results or core.distinct)]
+        if _last_distinct_may_spread(select):
+            words[-1] = f"SELECT * FROM ({words[-1]})"
         if select.order:
             results = [result.node for result in select.cores[0].results]
             words.append(self._order(select.order, results, compound))
@@ -473,3 +475,15 @@ def _direction(item: OrderingTerm) -> str:
 def _collated(text: str, sql_type: SqlType) -> str:
     """Add our collation to an expression's text, if its type does not compare rightly as it is stored."""
     return f"{text} COLLATE rlj_{sql_type.key_name}" if sql_type.uncollated.key else text
+
+
+def _last_distinct_may_spread(select: Select) -> bool:
+    """Say whether SQLite might apply the DISTINCT of a compound's last SELECT to the whole compound.
+
+    It does so by mistake in `a UNION b UNION ALL SELECT DISTINCT ...`, if a sort key has a COLLATE, as ours may.
+    """
+    last = select.cores[-1]
+    # The step of a recursive table cannot be put in a subquery.
+    may_be_recursive_step = any(source.common_table and source.common_table.recursive for source in last.sources)
+    keeps_repeats_only_at_end = select.operators[-1:] == ["UNION ALL"] and len(set(select.operators)) > 1
+    return bool(select.order) and last.distinct and keeps_repeats_only_at_end and not may_be_recursive_step
