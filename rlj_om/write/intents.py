@@ -28,7 +28,7 @@ from rlj_om.schema.records.table_identity import NO_TABLE
 from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.tables.triggers import now
-from rlj_om.write.carried_over import deadlines_by_member, with_carried_over
+from rlj_om.write.carried_over import deadlines_by_member, with_carried_over, with_unknown_as_read
 from rlj_om.write.draft import Draft
 from rlj_om.write.origins import lapsed_error, origin_of, refuse_other_server, refuse_other_tenant
 
@@ -272,6 +272,8 @@ class Save(Intent):
                 raise self._conflict_error(column, "Read it again, update() just your fields, or save(force=True).")
             self._check_has_not_lapsed(draft, current)
         doc = self._with_insert_times(current) if self.insert_time_fields else self.doc
+        if self.origin and not current:
+            doc = with_unknown_as_read(store, self.codec, doc, self.origin)
         ttl = self.ttl
         if ttl is None and not current and self.table.meta.ttl is not None:
             ttl = default_ttl(self.table)
